@@ -4,9 +4,13 @@ It cannot be in tests/conftest.py. Until pytest knows the option, it takes my_va
 path, and loads conftest.py only from that file's directory and its parents.
 """
 
+import os
 from pathlib import Path
 
 import pytest
+
+# As in the scripts. Torch reads this on import, and the tests import torch before any script.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -9,51 +9,44 @@ and so overestimates whichever action its errors favour.
     python ddqn_atari.py --resume runs/enduro
     python ddqn_atari.py --evaluate runs/enduro/model.pt --capture-video
 
-In order: Args, QNetwork, the learning rule, exploration, ReplayBuffer, make_env, train and its
-run_training_loop, evaluate. Below the divider: emulators, hardware, logs, checkpoints, validation.
+Part 1 is the algorithm, and works when pasted alone. Part 2 adds logs, checkpoints and evaluation.
 """
 
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
 #     "torch>=2.6", "gymnasium>=1.1,<2", "ale-py>=0.12.1", "stable-baselines3>=2.6", "numpy>=2.0",
-#     "opencv-python-headless>=4.11", "tyro>=1.0", "tensorboard>=2.21", "tqdm>=4.66",
-#     "psutil>=5.9", "filelock>=3.30", "imageio>=2.34", "imageio-ffmpeg>=0.5",
+#     "opencv-python-headless>=4.11", "tyro>=1.0", "pydantic>=2.10", "tensorboard>=2.21",
+#     "tqdm>=4.66", "psutil>=5.9", "filelock>=3.30", "imageio>=2.34", "imageio-ffmpeg>=0.5",
 # ]
 # ///
 
 import copy
-import errno
-import importlib.util
 import io
 import json
-import math
-import multiprocessing
 import os
 import re
 import shlex
 import signal
 import sys
-import threading
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal
 
-# Idle threads sleep instead of spinning, so that the emulators and other runs get the cores.
-# Torch reads this variable on import.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # idle torch threads yield to the emulators
 
 import ale_py
 import filelock
 import gymnasium as gym
 import numpy as np
 import psutil
+import pydantic
 import torch
 import tyro
 from stable_baselines3.common import atari_wrappers
@@ -69,7 +62,7 @@ class Args:
     """Train an agent on Atari. A step is one action (four frames), summed over all environments."""
 
     # The experiment
-    env_id: str = "BreakoutNoFrameskip-v4"  # the game, such as EnduroNoFrameskip-v4 or ALE/Pong-v5
+    env_id: str = "BreakoutNoFrameskip-v4"  # or EnduroNoFrameskip-v4, ALE/Pong-v5, and so on
     exp_name: str = SCRIPT_PATH.stem if SCRIPT_PATH else "ddqn_atari"  # labels the curve
     seed: int = 1  # on one machine, the same seed gives the same weights
     total_timesteps: int = 6_000_000  # steps to train for
@@ -81,7 +74,7 @@ class Args:
     num_envs: int = 32  # environments stepped in parallel
     buffer_size: int = 500_000  # transitions in the replay buffer, 7 KB each
     batch_size: int = 64  # transitions per update
-    learning_starts: int = 40_000  # steps before the first update (at least 3 per environment)
+    learning_starts: int = 40_000  # steps before the first update
     train_frequency: int = 32  # steps between updates
     target_network_frequency: int = 2_000  # steps between target network updates
     tau: float = 1.0  # how far the target network moves toward the online one; 1 is a copy
@@ -105,7 +98,7 @@ class Args:
 
     # Hardware
     cuda: bool = True  # use an NVIDIA GPU if there is one
-    cuda_graphs: bool = False  # faster on a GPU, but Python in update_network then runs only once
+    cuda_graphs: bool = False  # faster on a GPU, but skips the Python in update_network
     torch_deterministic: bool = True  # on a GPU, use only deterministic convolutions
     precision: Literal["fp32", "bf16"] = "fp32"  # of hidden layers; bf16 is faster on recent CPUs
     async_envs: bool = sys.platform == "linux"  # run emulators in worker processes (Linux only)
@@ -137,14 +130,12 @@ class QNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:
-        # The same as obs.clone(memory_format=torch.channels_last), and twice as fast on a CPU.
-        pixels = torch.stack(obs.unbind(1), dim=3).movedim(3, 1)
-        features = self.trunk(pixels.float().div_(255))  # (batch, 3136)
+        pixels = obs.contiguous(memory_format=torch.channels_last) / 255
+        features = self.trunk(pixels)  # (batch, 3136)
         return self.head(features)  # (batch, num_actions)
 
 
 def make_network(args: Args, num_actions: int) -> QNetwork:
-    """The one place that passes settings to QNetwork, for training and for loading a model."""
     return QNetwork(num_actions)
 
 
@@ -190,22 +181,9 @@ def update_target_network(online: nn.Module, target: nn.Module, tau: float) -> N
         target_weight.lerp_(weight, tau)  # target += tau * (online - target)
 
 
-def get_warmup_steps(args: Args) -> int:
-    """The steps before the first update. Sampling needs at least 3 in each environment."""
-    return max(args.learning_starts, 3 * args.num_envs)
-
-
-def get_exploration_fraction(args: Args) -> float:
-    if args.exploration_fraction is None:
-        return min(240_000 / args.total_timesteps, 0.5)
-    return args.exploration_fraction
-
-
-def compute_epsilon(args: Args, step: int, exploration_steps: float) -> float:
-    """Decay linearly from start_e to end_e over exploration_steps, then stay at end_e."""
-    if step >= exploration_steps:
-        return args.end_e
-    return args.start_e + (args.end_e - args.start_e) * step / exploration_steps
+def compute_epsilon(start: float, end: float, duration: float, step: int) -> float:
+    """Decay linearly from start to end over duration steps, then stay at end."""
+    return end if step >= duration else start + (end - start) * step / duration
 
 
 @torch.no_grad()
@@ -236,14 +214,12 @@ class ReplayBuffer:
     Invariant: row t is sampled only while rows t - 3 to t + 1 are all in the ring.
     """
 
-    def __init__(
-        self, size: int, num_envs: int = 1, frame_shape: tuple = (84, 84), dtype: type = np.uint8
-    ) -> None:
+    def __init__(self, size: int, num_envs: int = 1) -> None:
         self.num_envs = num_envs
         self.row_count = (size + num_envs - 1) // num_envs + 4  # plus 3 rows before and 1 after
         self.write_count = 0  # rows ever written; row t is stored at index t % row_count
         shape = (self.row_count, num_envs)
-        self.frames = np.zeros((*shape, *frame_shape), dtype)
+        self.frames = np.zeros((*shape, 84, 84), np.uint8)
         self.frames.fill(0)  # commits the memory now, so that a shortage shows at the start
         self.history_length = np.zeros(shape, np.int8)
         self.actions = np.zeros(shape, np.int64)
@@ -260,8 +236,7 @@ class ReplayBuffer:
         truncated: np.ndarray,
     ) -> None:
         """Store one step: obs is (num_envs, 4, 84, 84), and the others are (num_envs,)."""
-        if obs.dtype != self.frames.dtype:
-            raise ValueError(f"obs must have dtype {self.frames.dtype}, not {obs.dtype}")
+        assert obs.dtype == self.frames.dtype, f"obs must be {self.frames.dtype}, not {obs.dtype}"
         if self.write_count == 0:  # the first observation's three older frames become rows 0 to 2
             self.frames[:3] = obs[:, :3].swapaxes(0, 1)
             self.history_length[2] = 2  # so that row 3 gets a full history of 3
@@ -295,8 +270,7 @@ class ReplayBuffer:
         """Draw the rows and columns of batch_size transitions, uniformly."""
         first_row = max(self.write_count - self.row_count, 0) + 3  # needs 3 rows of history
         end_row = self.write_count - 1  # exclusive: the newest row has no next observation yet
-        if end_row <= first_row:
-            raise ValueError("sample() needs a replay buffer that holds at least 2 steps")
+        assert first_row < end_row, "sample() needs a replay buffer that holds at least 2 steps"
         rows = np.zeros(batch_size, int)
         envs = np.zeros(batch_size, int)
         is_pending = np.ones(batch_size, bool)
@@ -309,30 +283,21 @@ class ReplayBuffer:
 
     def get_observations(self, rows: np.ndarray, envs: np.ndarray) -> np.ndarray:
         lags = np.minimum([3, 2, 1, 0], self.history_length[rows, envs][:, None])  # (batch, 4)
-        # A negative index wraps around the ring.
-        return self.frames[rows[:, None] - lags, envs[:, None]]  # (batch, 4, 84, 84)
+        return self.frames[rows[:, None] - lags, envs[:, None]]  # a negative row wraps around
 
     def get_saved_arrays(self) -> list[np.ndarray]:
         """The views that a stopped run saves, and that a resumed run reads back into."""
-        return [
-            self.frames[: self.write_count],
-            self.history_length[: self.write_count],
-            self.actions[: self.write_count],
-            self.rewards[: self.write_count],
-            self.terminated[: self.write_count],
-            self.truncated[: self.write_count],
-        ]
+        arrays = [self.frames, self.history_length, self.actions, self.rewards]
+        arrays += [self.terminated, self.truncated]
+        return [array[: self.write_count] for array in arrays]
 
 
-def make_env(env_id: str, video_path: Path | None = None) -> gym.Env:
-    """A game with uint8 observations (4, 84, 84), clipped rewards, and one episode per life."""
-    if "game" not in gym.spec(env_id).kwargs:
-        raise gym.error.Error(f"{env_id} is not an Atari game.")
+def make_env(env_id: str, frame_wrapper: Callable = gym.Wrapper) -> gym.Env:
+    """Atari with uint8 observations (4, 84, 84), clipped rewards, and one episode per life."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no start-up banner
     # Some ids skip frames themselves; with frameskip=1 a step is four frames under every id.
     env = gym.make(env_id, frameskip=1, obs_type="grayscale", render_mode="rgb_array")
-    if video_path:
-        env = VideoRecorder(env, video_path)
+    env = frame_wrapper(env)  # sees every frame, for example to record a video
     env = atari_wrappers.NoopResetEnv(env, noop_max=30)  # randomizes the initial state
     env = atari_wrappers.MaxAndSkipEnv(env, skip=4)  # repeats the action; the max removes flicker
     env = gym.wrappers.RecordEpisodeStatistics(env)  # scores whole games, before clipping
@@ -345,162 +310,8 @@ def make_env(env_id: str, video_path: Path | None = None) -> gym.Env:
     return Bookkeeping(env)  # reset() reports each finished game in info["games"]
 
 
-@dataclass
-class TrainingState:
-    """What a run needs to resume. List any new field in save_checkpoint and load_checkpoint."""
-
-    online: QNetwork
-    target: QNetwork
-    optimizer: torch.optim.Optimizer
-    replay: ReplayBuffer
-    rng: np.random.Generator
-    obs: np.ndarray  # the current observations, (num_envs, 4, 84, 84)
-    next_learning_step: int  # the first step not yet checked for an update; skips the warm-up
-    exploration_steps: float  # the length of epsilon's decay; extending a run does not change it
-    step: int = 0  # steps taken
-    scores: list[float] = field(default_factory=list)  # of every finished game
-
-
-def make_training_state(args: Args, envs: "ParallelEnvs") -> TrainingState:
-    online = make_network(args, envs.num_actions).to(get_device(args))
-    set_precision(online, args.precision)
-    target = copy.deepcopy(online)
-    optimizer = torch.optim.Adam(online.parameters(), args.learning_rate, eps=1e-5, fused=True)
-
-    rng = np.random.default_rng(args.seed)
-    obs = envs.reset(seeds=rng.integers(2**31, size=args.num_envs))
-    replay_size = min(args.buffer_size, args.total_timesteps)
-    replay = ReplayBuffer(replay_size, args.num_envs, obs.shape[2:], obs.dtype.type)
-
-    next_learning_step = get_warmup_steps(args) + 1
-    exploration_steps = get_exploration_fraction(args) * args.total_timesteps
-    return TrainingState(
-        online, target, optimizer, replay, rng, obs, next_learning_step, exploration_steps
-    )
-
-
-def train(args: Args) -> QNetwork:
-    """Start or resume a run, evaluate the result, and return the online network."""
-    args = validate_args(args)
-    configure_torch(args)
-    with open_run_dir(args) as run_dir, Logger(run_dir, args) as logger:
-        # Ctrl-C takes effect at the end of this block, once the run is saved.
-        with defer_stop_signals() as stop_signals, make_envs(args) as envs:
-            state = make_training_state(args, envs)
-            if args.resume:
-                load_checkpoint(run_dir, state, envs)
-            else:
-                save_checkpoint(run_dir, args, state, envs)  # so that any logged run can resume
-            # A crashed or finished run resumes without its replay buffer.
-            needs_refill = 0 < state.step < args.total_timesteps and state.replay.write_count == 0
-            if needs_refill:
-                refill_replay(args, state, envs, stop_signals)
-            logger.start_training(state, needs_refill)
-            run_training_loop(run_dir, args, state, envs, logger, stop_signals)
-        logger.log_evaluation(evaluate(state.online, args, run_dir))
-    return state.online
-
-
-def run_training_loop(
-    run_dir: Path,
-    args: Args,
-    state: TrainingState,
-    envs: "ParallelEnvs",
-    logger: "Logger",
-    stop_signals: list[int],
-) -> None:
-    """Act, learn, store and log, until the run is finished or a stop signal arrives."""
-    device = get_device(args)
-    update = GraphedUpdate() if args.cuda_graphs and device.type == "cuda" else update_network
-    metrics: dict[str, Tensor] = {}
-
-    while state.step < args.total_timesteps and not stop_signals:
-        # Act. The emulators take their step in worker processes while this process learns.
-        epsilon = compute_epsilon(args, state.step, state.exploration_steps)
-        actions = epsilon_greedy(state.online, state.obs, envs.num_actions, epsilon, state.rng)
-        envs.start_step(actions)
-        state.step += args.num_envs
-
-        # Learn, once the warm-up is over. Counting single steps keeps both periods exact.
-        for step in range(state.next_learning_step, min(state.step, args.total_timesteps) + 1):
-            if step % args.train_frequency == 0:
-                batch = state.replay.sample(args.batch_size, state.rng, device)
-                metrics = update(state.online, state.target, state.optimizer, batch, args)
-            if step % args.target_network_frequency == 0:
-                update_target_network(state.online, state.target, args.tau)
-            state.next_learning_step = step + 1
-
-        # Store. Where an episode ended, next_obs is already the start of the next one.
-        next_obs, rewards, terminated, truncated, games = envs.finish_step()
-        state.replay.add(state.obs, actions, rewards, terminated, truncated)
-        state.obs = next_obs
-
-        # Log and save.
-        logger.log_games(games)
-        is_last = stop_signals or state.step >= args.total_timesteps
-        if is_last or is_period_elapsed(args, state.step, 1_000):
-            logger.log_metrics(epsilon, metrics)
-        if is_period_elapsed(args, state.step, args.snapshot_frequency):
-            save_model(run_dir / f"model-{state.step}.pt", args, state)
-        if is_period_elapsed(args, state.step, args.checkpoint_frequency):
-            logger.flush()
-            save_checkpoint(run_dir, args, state, envs)
-
-    logger.finish_training()
-    save_checkpoint(run_dir, args, state, envs, with_replay=state.step < args.total_timesteps)
-
-
-def is_period_elapsed(args: Args, step: int, period: int) -> bool:
-    """Whether the last num_envs steps included a multiple of period. A period of 0 means never."""
-    return period > 0 and step % period < args.num_envs
-
-
-def evaluate(network: nn.Module, args: Args, output_directory: Path = Path()) -> list[float]:
-    """Play args.eval_episodes whole games at epsilon = 0.01, and return their scores."""
-    if args.eval_episodes == 0:
-        return []
-    print(f"Evaluating on {args.env_id}", flush=True)
-    video_path = make_video_path(output_directory) if args.capture_video else None
-    rng = np.random.default_rng(args.seed)
-    scores: dict[int, float] = {}
-
-    # Environment i plays games i, i + env_count, and so on. Counting the first games to finish
-    # instead would favour short ones.
-    env_count = min(args.eval_episodes, 16)
-    game_indices = np.arange(env_count)
-    envs = [make_env(args.env_id, video_path if i == 0 else None) for i in range(env_count)]
-    num_actions = gym.spaces.flatdim(envs[0].action_space)
-    with closing(envs[0]):  # finishes the video, even after Ctrl-C
-        obs = np.stack([env.reset(seed=int(rng.integers(2**31)))[0] for env in envs])
-        while len(scores) < args.eval_episodes:
-            active = np.flatnonzero(game_indices < args.eval_episodes)
-            actions = epsilon_greedy(network, obs[active], num_actions, 0.01, rng)
-            for i, action in zip(active, actions, strict=True):
-                obs[i], _, terminated, truncated, info = envs[i].step(action)
-                if terminated or truncated:
-                    obs[i], info = envs[i].reset()  # the next life, or the next game
-                if "games" in info:
-                    score, _ = info["games"][0]
-                    print(f"Game {game_indices[i] + 1}: {score:g}", flush=True)
-                    scores[game_indices[i]] = score
-                    game_indices[i] += env_count
-
-    ordered_scores = [scores[index] for index in range(args.eval_episodes)]
-    print(format_evaluation(args.env_id, ordered_scores), flush=True)
-    return ordered_scores
-
-
-# ==================================================================================================
-# That is the whole algorithm. The rest runs the emulators, logs, saves and validates input.
-# ==================================================================================================
-
-# ---- Emulators ----
-
-
 class Bookkeeping(gym.Wrapper):
-    """Reports finished games as info["games"] = [(score, length)], and saves a game in progress."""
-
-    WRAPPER_COUNTERS = ("lives", "was_real_done", "episode_returns", "episode_lengths")
+    """Reports finished games as info["games"] = [(score, length)]."""
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         # Scores are collected here, not in step(), because the inner wrappers step during reset().
@@ -509,6 +320,323 @@ class Bookkeeping(gym.Wrapper):
         lengths = self.get_wrapper_attr("length_queue")
         games = [(float(scores.popleft()), lengths.popleft()) for _ in range(len(scores))]
         return obs, {"games": games} if games else {}
+
+
+class InProcessEnvs(gym.vector.SyncVectorEnv):
+    """Gives the synchronous vector environment the two-phase step of the asynchronous one."""
+
+    def step_async(self, actions: list[int]) -> None:
+        self.step_result = self.step(np.array(actions))
+
+    def step_wait(self) -> tuple:
+        return self.step_result
+
+
+def make_envs(args: Args, wrapper: Callable = gym.Wrapper) -> Any:
+    factories = [lambda: wrapper(make_env(args.env_id))] * args.num_envs
+    if args.async_envs:  # forked workers share one copy of torch
+        return gym.vector.AsyncVectorEnv(factories, context="fork", autoreset_mode="SameStep")
+    return InProcessEnvs(factories, autoreset_mode="SameStep")  # a reset takes no extra step
+
+
+class TrainingState:
+    """Everything that changes during a run."""
+
+    def __init__(self, args: Args, envs: Any) -> None:
+        torch.set_flush_denormal(True)  # Adam's averages decay into subnormals, which slow a CPU
+        torch.backends.cudnn.deterministic = args.torch_deterministic
+        torch.manual_seed(args.seed)
+        self.rng = np.random.default_rng(args.seed)
+        self.device = get_device(args)
+        self.envs = envs
+        self.obs, _ = envs.reset(seed=self.rng.integers(2**31, size=args.num_envs).tolist())
+        self.online = make_network(args, int(envs.single_action_space.n)).to(self.device)
+        self.target = copy.deepcopy(self.online)
+        weights = self.online.parameters()
+        self.optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=True)
+        self.replay = ReplayBuffer(min(args.buffer_size, args.total_timesteps), args.num_envs)
+        self.step = 0
+        self.next_learning_step = get_warmup_steps(args) + 1
+        self.exploration_steps = get_exploration_fraction(args) * args.total_timesteps
+        self.scores: list[float] = []  # of every finished game
+
+
+def get_device(args: Args) -> torch.device:
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def get_warmup_steps(args: Args) -> int:
+    return max(args.learning_starts, 3 * args.num_envs)  # sampling needs 3 steps of each env
+
+
+def get_exploration_fraction(args: Args) -> float:
+    if args.exploration_fraction is None:
+        return min(240_000 / args.total_timesteps, 0.5)
+    return args.exploration_fraction
+
+
+def run_training_loop(
+    args: Args, state: TrainingState, update: Callable | None = None
+) -> Iterator[tuple[list, dict]]:
+    """Act, learn and store. Yield the finished games, as (step, score, length), and the metrics."""
+    update = update or update_network
+    num_actions = state.envs.single_action_space.n
+    losses: dict[str, Tensor] = {}
+
+    while state.step < args.total_timesteps:
+        # Act. The emulators take their step in worker processes while this process learns.
+        epsilon = compute_epsilon(args.start_e, args.end_e, state.exploration_steps, state.step)
+        actions = epsilon_greedy(state.online, state.obs, num_actions, epsilon, state.rng)
+        state.envs.step_async(actions.tolist())
+        state.step += args.num_envs
+
+        # Learn, once the warm-up is over. Counting single steps keeps both periods exact.
+        for step in range(state.next_learning_step, min(state.step, args.total_timesteps) + 1):
+            if step % args.train_frequency == 0:
+                batch = state.replay.sample(args.batch_size, state.rng, state.device)
+                losses = update(state.online, state.target, state.optimizer, batch, args)
+            if step % args.target_network_frequency == 0:
+                update_target_network(state.online, state.target, args.tau)
+            state.next_learning_step = step + 1
+
+        # Store. Where an episode ended, next_obs is already the start of the next one.
+        next_obs, rewards, terminated, truncated, info = state.envs.step_wait()
+        state.replay.add(state.obs, actions, rewards, terminated, truncated)
+        state.obs = next_obs
+
+        games = []  # info["games"] has an entry for each environment: its finished games, or None
+        for step, entry in enumerate(info.get("games", []), state.step - args.num_envs + 1):
+            games += [(step, score, length) for score, length in entry or []]
+        state.scores += [score for _, score, _ in games]
+        yield games, {"charts/epsilon": epsilon, **losses}
+
+
+# ==================================================================================================
+# Part 2: a run. It iterates over run_training_loop, and logs, saves and stops between its steps.
+# ==================================================================================================
+
+
+def train(args: Args) -> QNetwork:
+    """Start or resume a run, evaluate the result, and return the online network."""
+    args = validate_args(args)
+    required_gb = estimate_memory_gb(args)
+    has_memory = required_gb < psutil.virtual_memory().available / 1e9
+    require(has_memory, f"this run needs {required_gb:.1f} GB of free memory. Lower --buffer-size.")
+
+    with open_run_dir(args) as run_dir, ExitStack() as stack:
+        # Ctrl-C takes effect at the end of this block, once the run is saved.
+        with defer_stop_signals() as stop_signals, open_envs(args) as envs:
+            state = TrainingState(args, envs)
+            if args.precision == "bf16":
+                enable_bf16(state.device, state.online, state.target)
+            if args.resume:
+                load_checkpoint(run_dir, state)
+            save_checkpoint(run_dir, args, state, with_replay=False)  # any logged run can resume
+            logger = stack.enter_context(Logger(run_dir, args, state))
+            if state.replay.write_count == 0 and 0 < state.step < args.total_timesteps:
+                refill_replay(args, state, stop_signals)
+                logger.writer.add_scalar("charts/replay_refill", 1, state.step)
+                logger.bar.unpause()  # keeps the refill out of charts/SPS
+
+            update = GraphedUpdate() if args.cuda_graphs and state.device.type == "cuda" else None
+            for games, metrics in run_training_loop(args, state, update):
+                logger.log_step(games, metrics)
+                if is_period_elapsed(args, state.step, args.snapshot_frequency):
+                    save_model(run_dir / f"model-{state.step}.pt", args, state)
+                if is_period_elapsed(args, state.step, args.checkpoint_frequency):
+                    logger.writer.flush()
+                    save_checkpoint(run_dir, args, state, with_replay=False)
+                if stop_signals:
+                    break
+            logger.bar.close()
+            logger.writer.flush()
+            save_checkpoint(run_dir, args, state, with_replay=state.step < args.total_timesteps)
+
+        for step, score in enumerate(evaluate(state.online, args, run_dir), state.step + 1):
+            logger.writer.add_scalar("eval/episodic_return", score, step)
+    return state.online
+
+
+def is_period_elapsed(args: Args, step: int, period: int) -> bool:
+    """Whether the last num_envs steps included a multiple of period. A period of 0 means never."""
+    return period > 0 and step % period < args.num_envs
+
+
+def evaluate(network: nn.Module, args: Args, output_directory: Path = Path()) -> list[float]:
+    """Play args.eval_episodes whole games at epsilon = 0.01, 16 at a time. Return their scores."""
+    network.eval()  # matters to an edited network with dropout or noise
+    rng = np.random.default_rng(args.seed)
+    scores: dict[int, float] = {}
+    for first_game in range(0, args.eval_episodes, 16):
+        games = range(first_game, min(first_game + 16, args.eval_episodes))
+        print(f"Evaluating on {args.env_id}: games {games[0] + 1} to {games[-1] + 1}", flush=True)
+        envs = {i: make_env(args.env_id) for i in games}
+        if args.capture_video and 0 in games:
+            envs[0] = make_env(args.env_id, lambda env: VideoRecorder(env, output_directory))
+        num_actions = gym.spaces.flatdim(envs[first_game].action_space)
+        obs = {i: envs[i].reset(seed=int(rng.integers(2**31)))[0] for i in games}
+        while active := [i for i in games if i not in scores]:
+            batch = np.stack([obs[i] for i in active])
+            actions = epsilon_greedy(network, batch, num_actions, 0.01, rng)
+            for i, action in zip(active, actions, strict=True):
+                obs[i], _, terminated, truncated, info = envs[i].step(action)
+                if terminated or truncated:
+                    obs[i], info = envs[i].reset()  # the next life, or the end of the game
+                if "games" in info:
+                    scores[i], _ = info["games"][0]
+                    print(f"Game {i + 1}: {scores[i]:g}", flush=True)
+    values = [scores[i] for i in sorted(scores)]
+    if len(values) > 1:
+        standard_error = np.std(values, ddof=1) / len(values) ** 0.5
+        print(f"Mean and standard error: {np.mean(values):.1f} +/- {standard_error:.1f}")
+    return values
+
+
+class VideoRecorder(gym.Wrapper):
+    """Streams every frame of the first game to a video file, at four times the screen's size."""
+
+    def __init__(self, env: gym.Env, output_directory: Path) -> None:
+        import imageio.v2 as imageio
+
+        super().__init__(env)
+        path = output_directory.resolve() / "videos" / f"evaluation-{time.time_ns() // 1000}.mp4"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        print(f"Recording game 1 to {path}")
+        options = ["-vf", "scale=4*iw:4*ih:flags=neighbor", "-preset", "ultrafast"]
+        self.writer = imageio.get_writer(path, fps=60, macro_block_size=1, output_params=options)
+        self.open_reader = partial(imageio.get_reader, path)
+
+    def step(self, action: Any) -> tuple:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if not self.writer.closed:
+            self.writer.append_data(np.asarray(self.render()))
+            if terminated or truncated:
+                self.writer.close()
+                self.open_reader().close()  # detects a failed write, which imageio would ignore
+        return obs, reward, terminated, truncated, info
+
+
+@contextmanager
+def open_envs(args: Args) -> Iterator[Any]:
+    # Workers inherit defer_stop_signals' handlers, so after Ctrl-C they still serve the checkpoint.
+    envs = make_envs(args, GameState)
+    try:
+        yield envs
+    except (EOFError, ConnectionError) as error:
+        raise OSError("an emulator process died. Use --resume to continue.") from error
+    finally:  # envs.close() would block if a worker had died
+        envs.closed = True
+        for worker in getattr(envs, "processes", []):
+            worker.kill()
+
+
+def enable_bf16(device: torch.device, *networks: nn.Module) -> None:
+    """Run the hidden layers in bfloat16. Weights and outputs stay float32."""
+    if device.type == "cuda":
+        is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_fast = torch.cpu._is_avx512_bf16_supported()
+    require(is_fast, "--precision bf16 needs a CPU with AVX512-BF16, or a GPU since Ampere.")
+    autocast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+    for block in nn.ModuleList(networks).modules():
+        if isinstance(block, nn.Sequential):
+            for layer in list(block)[:-1]:
+                layer.forward = autocast(layer.forward)
+            if isinstance(block[-1], nn.Linear):
+                block[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+
+
+class GraphedUpdate:
+    """Replays update_network as a CUDA graph: one launch in place of a hundred small kernels."""
+
+    def __init__(self) -> None:
+        self.graph = torch.cuda.CUDAGraph()
+        self.call_count = 0
+        self.captured_values: Any = None
+
+    def __call__(self, online: Any, target: Any, optimizer: Any, batch: tuple, args: Args) -> dict:
+        # A replay runs no Python, so it is valid only while these values are those of the capture.
+        learning_rates = [group["lr"] for group in optimizer.param_groups]
+        python_values = (copy.copy(args), learning_rates, [tensor.shape for tensor in batch])
+        self.call_count += 1
+        if self.call_count == 4:  # the first calls allocate Adam's state and cuDNN's workspaces
+            self.captured_values = python_values
+            self.batch = tuple(tensor.clone() for tensor in batch)
+            for group in optimizer.param_groups:
+                group["capturable"] = True
+            with torch.cuda.graph(self.graph):
+                self.losses = update_network(online, target, optimizer, self.batch, args)
+            for group in optimizer.param_groups:
+                group["capturable"] = False
+        if python_values != self.captured_values:
+            return update_network(online, target, optimizer, batch, args)
+        for graph_input, tensor in zip(self.batch, batch, strict=True):
+            graph_input.copy_(tensor)
+        self.graph.replay()
+        return self.losses
+
+
+# Logged with the settings, so that the plot never averages runs of different code.
+SCRIPT_HASH = f"{zlib.crc32(SCRIPT_PATH.read_text('utf-8').encode()):08x}" if SCRIPT_PATH else ""
+
+
+class Logger(ExitStack):
+    """Writes the TensorBoard log and shows the progress. Its `with` block closes the log."""
+
+    def __init__(self, run_dir: Path, args: Args, state: TrainingState) -> None:
+        super().__init__()
+        self.args = args
+        self.state = state
+        settings = get_settings(args) | {"script_hash": SCRIPT_HASH}
+        if args.track:
+            import wandb
+
+            options: dict = {"name": run_dir.name, "config": settings, "sync_tensorboard": True}
+            self.enter_context(wandb.init(args.wandb_entity, args.wandb_project_name, **options))
+        # purge_step hides what a killed run logged after its last checkpoint.
+        self.writer = SummaryWriter(str(run_dir), purge_step=state.step + 1, flush_secs=10)
+        self.callback(self.writer.close)
+        rows = "".join(f"\n|{name}|{value}|" for name, value in settings.items())
+        self.writer.add_text("hyperparameters", "|param|value|\n|-|-|" + rows)
+
+        if get_warmup_steps(args) >= args.total_timesteps:
+            print("The run ends within --learning-starts: no learning will happen.")
+        if "Enduro" in args.env_id and not any(state.scores):
+            print("Enduro's score stays 0 for about 400,000 steps, until epsilon is low.")
+        self.bar = tqdm(
+            total=args.total_timesteps,
+            initial=state.step,
+            bar_format="step {n:,}{postfix}, {rate_noinv_fmt}, {remaining} left",
+            unit=" steps",
+            file=sys.stderr if sys.stderr.isatty() else io.StringIO(),  # a log file gets lines
+            mininterval=0,
+            smoothing=1,  # the rate since the previous update
+        )
+
+    def log_step(self, games: list, metrics: dict[str, Any]) -> None:
+        for step, score, length in games:
+            self.writer.add_scalar("charts/episodic_return", score, step)
+            self.writer.add_scalar("charts/episodic_length", length, step)
+        step = self.state.step
+        is_last = step >= self.args.total_timesteps
+        if is_last or is_period_elapsed(self.args, step, 1_000):
+            scores = self.state.scores
+            mean_score = f"{np.mean(scores[-100:]):.1f}" if scores else "-"
+            status = f"{len(scores)} games, score {mean_score}, eps {metrics['charts/epsilon']:.2f}"
+            self.bar.set_postfix_str(status, refresh=False)
+            self.bar.update(min(step, self.bar.total) - self.bar.n)
+            self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
+            for tag, value in metrics.items():
+                self.writer.add_scalar(tag, value, step)
+        if not sys.stderr.isatty() and (is_last or is_period_elapsed(self.args, step, 10_000)):
+            with suppress(OSError):  # a closed pipe must not prevent the checkpoint
+                print(self.bar, flush=True)
+
+
+class GameState(gym.Wrapper):
+    """Saves and restores a game in progress."""
+
+    WRAPPER_COUNTERS = ("lives", "was_real_done", "episode_returns", "episode_lengths")
 
     @property
     def game_state(self) -> dict[str, Any]:
@@ -531,442 +659,163 @@ class Bookkeeping(gym.Wrapper):
             self.set_wrapper_attr(name, value)
 
 
-class VideoRecorder(gym.Wrapper):
-    """Streams every frame of the first game to a video file, at four times the screen's size."""
-
-    def __init__(self, env: gym.Env, path: Path) -> None:
-        import imageio.v2 as imageio
-
-        super().__init__(env)
-        self.path = path
-        options = ["-vf", "scale=4*iw:4*ih:flags=neighbor", "-preset", "ultrafast"]
-        self.writer = imageio.get_writer(path, fps=60, macro_block_size=1, output_params=options)
-
-    def step(self, action: Any) -> tuple:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        if not self.writer.closed:
-            self.writer.append_data(np.asarray(self.render()))
-            if terminated or truncated:
-                self.close()
-        return obs, reward, terminated, truncated, info
-
-    def close(self) -> None:
-        import imageio.v2 as imageio
-
-        self.writer.close()
-        try:  # imageio ignores the encoder's exit status, so the file is read back
-            imageio.get_reader(self.path).close()
-        except OSError:
-            raise OSError(f"could not write the video {self.path}. Is the disk full?") from None
-
-
-def make_video_path(output_directory: Path) -> Path:
-    path = output_directory.resolve() / "videos" / f"evaluation-{time.time_ns() // 1000}.mp4"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    print(f"Recording game 1 to {path}")
-    return path
-
-
-class ParallelEnvs:
-    """All the environments of a run. With async_envs, each steps in its own worker process."""
-
-    def __init__(self, args: Args) -> None:
-        self.is_async = args.async_envs
-        env_factories = [partial(make_env, args.env_id)] * args.num_envs
-        vector_env: Any = gym.vector.SyncVectorEnv
-        if self.is_async:  # forked workers share one copy of torch
-            vector_env = partial(gym.vector.AsyncVectorEnv, context="fork")
-        # SameStep: a reset takes no extra step.
-        self.envs = vector_env(env_factories, autoreset_mode="SameStep")
-        self.num_actions = int(self.envs.single_action_space.n)
-
-    def reset(self, seeds: np.ndarray) -> np.ndarray:
-        obs, _ = self.envs.reset(seed=seeds.tolist())
-        return obs
-
-    def start_step(self, actions: np.ndarray) -> None:
-        if self.is_async:
-            self.envs.step_async(actions.tolist())
-        else:
-            self.step_result = self.envs.step(actions)
-
-    def finish_step(self) -> tuple:
-        """Return obs, rewards, terminated, truncated, and each environment's finished games."""
-        *arrays, info = self.envs.step_wait() if self.is_async else self.step_result
-        return *arrays, info.get("games", [])
-
-    def get_game_states(self) -> tuple[dict[str, Any], ...]:
-        return self.envs.get_attr("game_state")
-
-    def restore_game_states(self, game_states: tuple[dict[str, Any], ...]) -> np.ndarray:
-        """Restore the games in progress, and return their observations."""
-        self.envs.set_attr("game_state", game_states)
-        return np.array(self.envs.get_attr("obs_queue"))
-
-    def close(self) -> None:
-        if self.is_async:  # AsyncVectorEnv.close() would block if a worker had died
-            self.envs.closed = True
-            for worker in self.envs.processes:
-                worker.kill()
-
-
-@contextmanager
-def make_envs(args: Args) -> Iterator[ParallelEnvs]:
-    # Workers inherit defer_stop_signals' handlers, so after Ctrl-C they still serve the checkpoint.
-    try:
-        with closing(ParallelEnvs(args)) as envs:
-            yield envs
-    except (EOFError, ConnectionError) as error:
-        raise OSError("an emulator process died. Use --resume to continue.") from error
-
-
-# ---- Hardware ----
-
-
-def configure_torch(args: Args) -> None:
-    torch.set_flush_denormal(True)  # Adam's averages decay into subnormals, which are slow on CPUs
-    torch.manual_seed(args.seed)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-
-
-def get_device(args: Args) -> torch.device:
-    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
-def set_precision(network: nn.Module, precision: str) -> None:
-    """For bf16, run the hidden layers under autocast. Weights and outputs stay float32."""
-    if precision == "fp32":
-        return
-    sequentials = [module for module in network.modules() if isinstance(module, nn.Sequential)]
-    hidden_layers = [layer for sequential in sequentials for layer in list(sequential)[:-1]]
-    for layer in network.modules():
-        if isinstance(layer, nn.Conv2d | nn.Linear):
-            layer.forward = partial(run_layer, layer, layer in hidden_layers)  # type: ignore
-
-
-def run_layer(layer: nn.Module, use_bf16: bool, x: Tensor) -> Tensor:
-    with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bf16, cache_enabled=False):
-        return type(layer).forward(layer, x if use_bf16 else x.float())
-
-
-class GraphedUpdate:
-    """Runs update_network as a CUDA graph: one launch in place of a hundred small kernels.
-
-    The results are identical, but a replay runs no Python. Whatever changes between updates must
-    be in the batch, args or the learning rate; any other value keeps what it had at the capture.
-    """
-
-    def __init__(self) -> None:
-        self.graph = torch.cuda.CUDAGraph()
-        self.call_count = 0
-        self.captured_values: Any = None
-
-    def __call__(
-        self, online: nn.Module, target: nn.Module, optimizer: Any, batch: tuple, args: Args
-    ) -> dict[str, Tensor]:
-        learning_rates = [group["lr"] for group in optimizer.param_groups]
-        python_values = (copy.copy(args), learning_rates, [tensor.shape for tensor in batch])
-        self.call_count += 1
-        if self.call_count == 4:  # the first calls allocate Adam's state and cuDNN's workspaces
-            self.captured_values = python_values
-            self.batch = tuple(tensor.clone() for tensor in batch)
-            with self.capture_graph(optimizer):
-                self.metrics = update_network(online, target, optimizer, self.batch, args)
-        if python_values != self.captured_values:  # no graph yet, or one with outdated values
-            return update_network(online, target, optimizer, batch, args)
-        for graph_input, tensor in zip(self.batch, batch, strict=True):
-            graph_input.copy_(tensor)
-        self.graph.replay()
-        return self.metrics
-
-    @contextmanager
-    def capture_graph(self, optimizer: Any) -> Iterator[None]:
-        for group in optimizer.param_groups:
-            group["capturable"] = True
-        try:
-            with torch.cuda.graph(self.graph):
-                yield
-        except RuntimeError as error:
-            error.add_note("A CUDA graph cannot capture this update. Remove --cuda-graphs.")
-            raise
-        for group in optimizer.param_groups:
-            group["capturable"] = False
-
-
-# ---- Logging ----
-
-# Logged with the settings, so that the plot never averages runs of different code.
-SCRIPT_HASH = f"{zlib.crc32(SCRIPT_PATH.read_text('utf-8').encode()):08x}" if SCRIPT_PATH else ""
-
-
-class Logger(ExitStack):
-    """Writes the TensorBoard log and shows the progress. Leaving its `with` block closes both."""
-
-    def __init__(self, run_dir: Path, args: Args) -> None:
-        super().__init__()
-        self.run_dir = run_dir
-        self.args = args
-
-    def start_training(self, state: TrainingState, has_refilled: bool) -> None:
-        self.state = state
-        self.open_log()
-        if has_refilled:
-            self.writer.add_scalar("charts/replay_refill", 1, state.step)
-        self.print_line(f"Training on {get_device(self.args)} from step {state.step:,}.")
-        if get_warmup_steps(self.args) >= self.args.total_timesteps:
-            self.print_line("The run ends within --learning-starts: no learning will happen.")
-        elif state.step < get_warmup_steps(self.args):
-            self.print_line(f"Learning starts at step {get_warmup_steps(self.args):,}.")
-        if "Enduro" in self.args.env_id and not any(state.scores):
-            self.print_line("Enduro's score stays 0 for about 400,000 steps, until epsilon is low.")
-        self.open_progress_bar()
-
-    def open_log(self) -> None:
-        settings = get_settings(self.args) | {"script_hash": SCRIPT_HASH}
-        if self.args.track:
-            import wandb
-
-            wandb_run = wandb.init(
-                project=self.args.wandb_project_name,
-                entity=self.args.wandb_entity,
-                name=self.run_dir.name,
-                dir=self.run_dir,
-                config=settings,
-                sync_tensorboard=True,
-            )
-            self.callback(wandb_run.finish)
-        # purge_step hides what a killed run logged after its last checkpoint.
-        writer = SummaryWriter(str(self.run_dir), purge_step=self.state.step + 1, flush_secs=10)
-        self.writer = self.enter_context(writer)
-        rows = "".join(f"\n|{name}|{value}|" for name, value in settings.items())
-        self.writer.add_text("hyperparameters", "|param|value|\n|-|-|" + rows)
-
-    def open_progress_bar(self) -> None:
-        # Without a TTY the bar is hidden, and its text is printed every 10,000 steps.
-        self.is_tty = sys.stderr.isatty()
-        bar_format = "step {n:,}{postfix}, {rate_noinv_fmt}, {remaining} left"
-        bar = tqdm(
-            total=math.ceil(self.args.total_timesteps / self.args.num_envs) * self.args.num_envs,
-            initial=self.state.step,
-            unit=" steps",
-            bar_format=bar_format + " |{bar}|" if self.is_tty else bar_format,
-            file=sys.stderr if self.is_tty else io.StringIO(),
-            mininterval=0,
-            miniters=1,
-            smoothing=1,  # the rate since the previous update
-            disable=False,
-        )
-        self.bar = self.enter_context(bar)
-
-    def log_games(self, games_by_env: list) -> None:
-        first_step = self.state.step - self.args.num_envs + 1
-        for step, games in enumerate(games_by_env, first_step):
-            for score, length in games or ():
-                self.state.scores.append(score)
-                self.writer.add_scalar("charts/episodic_return", score, step)
-                self.writer.add_scalar("charts/episodic_length", length, step)
-
-    def log_metrics(self, epsilon: float, metrics: dict[str, Tensor]) -> None:
-        step = self.state.step
-        scores = self.state.scores
-        mean_score = f"{np.mean(scores[-100:]):.1f}" if scores else "-"
-        status = f"{len(scores)} games, score {mean_score}, eps {epsilon:.2f}"
-        self.bar.set_postfix_str(status, refresh=False)
-        self.bar.update(step - self.bar.n)
-        self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
-        self.writer.add_scalar("charts/epsilon", epsilon, step)
-        for tag, value in metrics.items():
-            self.writer.add_scalar(tag, value, step)
-        is_finished = step >= self.args.total_timesteps
-        if not self.is_tty and (is_finished or is_period_elapsed(self.args, step, 10_000)):
-            self.print_line(str(self.bar))
-
-    def print_line(self, text: str) -> None:
-        with suppress(OSError):  # a closed pipe or terminal must not prevent the checkpoint
-            print(text, flush=True)
-
-    def finish_training(self) -> None:
-        self.bar.close()
-        self.flush()
-
-    def log_evaluation(self, scores: list[float]) -> None:
-        for step, score in enumerate(scores, self.state.step + 1):
-            self.writer.add_scalar("eval/episodic_return", score, step)
-
-    def flush(self) -> None:
-        self.writer.flush()
-
-
-def format_evaluation(env_id: str, scores: list[float]) -> str:
-    if len(scores) == 1:
-        return f"{env_id}: {scores[0]:g} in 1 game"
-    standard_error = np.std(scores, ddof=1) / math.sqrt(len(scores))
-    summary = f"{np.mean(scores):.1f} +/- {standard_error:.1f}"
-    return f"{env_id}: {summary} (mean and standard error of {len(scores)} games)"
-
-
-# ---- Checkpoints ----
-
-
-def save_checkpoint(
-    run_dir: Path, args: Args, state: TrainingState, envs: ParallelEnvs, with_replay: bool = False
-) -> None:
+def save_checkpoint(run_dir: Path, args: Args, state: TrainingState, with_replay: bool) -> None:
     """Write checkpoint.pt and model.pt. with_replay adds the replay buffer, up to 3.5 GB."""
-    check_finite_weights(state)
-    replay_arrays = state.replay.get_saved_arrays()
+    is_finite = all(weight.isfinite().all() for weight in state.online.parameters())
+    require(is_finite, f"the weights are NaN at step {state.step:,}. The last checkpoint was kept.")
+    replay_path = run_dir / f"replay-{state.step}.bin"
+    has_replay = with_replay or replay_path.exists()  # it exists at the start of a resumed run
     checkpoint = {
         "format": 1,
         "settings": get_settings(args),
-        "script_hash": SCRIPT_HASH,
         "online": state.online.state_dict(),
         "target": state.target.state_dict(),
         "optimizer": state.optimizer.state_dict(),
         "rng": state.rng.bit_generator.state,
-        "envs": envs.get_game_states(),
+        "torch_rng": torch.get_rng_state(),  # for an edited network with dropout or noise
+        "cuda_rng": torch.cuda.get_rng_state() if state.device.type == "cuda" else None,
+        "envs": state.envs.get_attr("game_state"),
         "step": state.step,
         "next_learning_step": state.next_learning_step,
-        "learning_starts": get_warmup_steps(args),
         "exploration_steps": state.exploration_steps,
         "scores": state.scores,
         "replay_count": state.replay.write_count,
-        "replay_checksum": compute_checksum(replay_arrays) if with_replay else None,
+        "replay_checksum": compute_checksum(state.replay) if has_replay else None,
     }
-    save_torch_file(run_dir / "checkpoint.pt", checkpoint)
+    write_torch_file(run_dir / "checkpoint.pt", checkpoint)
     if args.save_model:
         save_model(run_dir / "model.pt", args, state)
-
-    # The replay buffer goes last, in its own file: if that write fails, the weights are saved.
-    replay_path = run_dir / f"replay-{state.step}.bin"
-    for outdated_path in set(run_dir.glob("replay-*.bin*")) - {replay_path}:
-        outdated_path.unlink()
-    if with_replay:
-        write_atomically(replay_path, replay_arrays)
-        with suppress(OSError):  # the terminal may be closed
-            flag = f"--resume {shlex.quote(run_dir.as_posix())}"
-            print(f"Stopped at step {state.step:,}. To resume: {flag}", file=sys.stderr)
+    for path in run_dir.iterdir():
+        if re.fullmatch(r"replay-\d+\.bin(\.partial)?", path.name) and path != replay_path:
+            path.unlink()
+    if with_replay:  # last, so that a full disk cannot cost the weights
+        write_atomically(replay_path, state.replay.get_saved_arrays())
+        print(f"Stopped at step {state.step:,}. To resume: --resume {shlex.quote(str(run_dir))}")
 
 
-def load_checkpoint(run_dir: Path, state: TrainingState, envs: ParallelEnvs) -> None:
-    """Restore state and envs in place. Without a replay file, the replay buffer stays empty."""
+def load_checkpoint(run_dir: Path, state: TrainingState) -> None:
+    """Restore state in place. The keys that are read with get() are optional in format 1."""
     checkpoint = read_checkpoint(run_dir)
-    state.online.load_state_dict(checkpoint["online"])
-    state.target.load_state_dict(checkpoint["target"])
+    load_weights(state.online, checkpoint["online"], run_dir)
+    load_weights(state.target, checkpoint["target"], run_dir)
     state.optimizer.load_state_dict(checkpoint["optimizer"])
     state.rng.bit_generator.state = checkpoint["rng"]
-    state.obs = envs.restore_game_states(checkpoint["envs"])
+    torch.set_rng_state(checkpoint.get("torch_rng", torch.get_rng_state()))
+    if state.device.type == "cuda" and checkpoint.get("cuda_rng") is not None:
+        torch.cuda.set_rng_state(checkpoint["cuda_rng"])
+    state.envs.set_attr("game_state", checkpoint["envs"])
+    state.obs = np.array(state.envs.get_attr("obs_queue"))
     state.step = checkpoint["step"]
-    state.exploration_steps = checkpoint["exploration_steps"]
-    state.scores = checkpoint["scores"]
-    # Checkpoints of version 0.1 lack the keys that are read with get().
-    next_learning_step = max(state.step, checkpoint["learning_starts"]) + 1
+    next_learning_step = max(state.step, checkpoint.get("learning_starts", 0)) + 1
     state.next_learning_step = checkpoint.get("next_learning_step", next_learning_step)
-    if checkpoint.get("script_hash", SCRIPT_HASH) != SCRIPT_HASH:
-        print("Note: the script has changed since this checkpoint. The run keeps its first label.")
-    replay_path = run_dir / f"replay-{state.step}.bin"
-    if replay_path.exists():
+    state.exploration_steps = checkpoint["exploration_steps"]  # extending a run does not change it
+    state.scores = checkpoint["scores"]
+
+    path = run_dir / f"replay-{state.step}.bin"
+    if path.exists():  # a crashed or finished run has none
         state.replay.write_count = checkpoint["replay_count"]
-        load_replay(replay_path, state.replay, checkpoint.get("replay_checksum"))
+        arrays = state.replay.get_saved_arrays()
+        with path.open("rb") as file:  # in place: a copy would double the memory
+            is_complete = all(file.readinto(array.data) == array.nbytes for array in arrays)
+        is_intact = checkpoint.get("replay_checksum") in (None, compute_checksum(state.replay))
+        require(is_complete and is_intact, f"{path} is corrupt. Delete it, and resume again.")
 
 
-def load_replay(path: Path, replay: ReplayBuffer, checksum: int | None) -> None:
-    arrays = replay.get_saved_arrays()
-    hint = "Delete it, and --resume will refill the replay buffer."
-    expected_size = sum(array.nbytes for array in arrays)
-    size = path.stat().st_size
-    if size != expected_size:
-        raise InputError(f"{path} has {size:,} bytes; expected {expected_size:,}. {hint}")
-    with path.open("rb") as file:
-        for array in arrays:
-            file.readinto(array.data)  # in place: a copy would double the memory
-    if checksum is not None and compute_checksum(arrays) != checksum:
-        raise InputError(f"{path} is damaged: its checksum differs. {hint}")
+def compute_checksum(replay: ReplayBuffer) -> int:
+    checksum = 0
+    for array in replay.get_saved_arrays():
+        checksum = zlib.crc32(array.data, checksum)
+    return checksum
 
 
-def refill_replay(
-    args: Args, state: TrainingState, envs: ParallelEnvs, stop_signals: list[int]
-) -> None:
+def refill_replay(args: Args, state: TrainingState, stop_signals: list[int]) -> None:
     """Play the warm-up again, with the saved policy. These steps are neither counted nor logged."""
     step_count = min(get_warmup_steps(args), state.step)
-    print(f"Refilling the replay buffer with {step_count:,} steps.", flush=True)
-    epsilon = compute_epsilon(args, state.step, state.exploration_steps)
-    game_states = envs.get_game_states()
-    for step in range(0, step_count, args.num_envs):
-        actions = epsilon_greedy(state.online, state.obs, envs.num_actions, epsilon, state.rng)
-        envs.start_step(actions)
-        next_obs, rewards, terminated, truncated, _ = envs.finish_step()
-        if step + args.num_envs >= step_count:
-            truncated[:] = True  # the next row will come from the checkpoint's games
-        state.replay.add(state.obs, actions, rewards, terminated, truncated)
-        state.obs = next_obs
+    tqdm.write(f"Refilling the replay buffer with {step_count:,} steps.")
+    epsilon = compute_epsilon(args.start_e, args.end_e, state.exploration_steps, state.step)
+    warmup_args = replace(args, total_timesteps=step_count, start_e=epsilon, end_e=epsilon)
+    warmup_state = copy.copy(state)  # shares the replay buffer and the environments
+    warmup_state.step = 0
+    warmup_state.next_learning_step = step_count + 1  # never reached
+    warmup_state.scores = []
+    game_states = state.envs.get_attr("game_state")
+    for _ in run_training_loop(warmup_args, warmup_state):
         exit_on_signal(stop_signals)  # there is nothing new to save
-    state.obs = envs.restore_game_states(game_states)
+    state.envs.set_attr("game_state", game_states)
+    row = (state.replay.write_count - 1) % state.replay.row_count
+    state.replay.truncated[row] = ~state.replay.terminated[row]  # the next row is another game
+
+
+def get_settings(args: Args) -> dict[str, Any]:
+    """The fields of args that a run saves and logs, as JSON types."""
+    unsaved_names = {"run_dir", "resume", "evaluate", "async_envs"}
+    return pydantic.TypeAdapter(Args).dump_python(args, mode="json", exclude=unsaved_names)
 
 
 def save_model(path: Path, args: Args, state: TrainingState) -> None:
-    """Write the online network's state_dict, and beside it what is needed to use the weights."""
-    check_finite_weights(state)
-    metadata = {
-        "env_id": args.env_id,
-        "aggregation": get_settings(args).get("aggregation"),
-        "step": state.step,
-        "seed": args.seed,
-    }
-    weights = state.online.state_dict()
-    save_torch_file(path, {name: weight.cpu().contiguous() for name, weight in weights.items()})
+    """Write the online network's state_dict, and beside it the settings needed to use it."""
+    weights = {name: value.cpu().contiguous() for name, value in state.online.state_dict().items()}
+    _, probe_q = restore_network(path, weights, args)
+    metadata = get_settings(args) | {"step": state.step, "probe_q": probe_q.tolist()}
+    write_torch_file(path, weights)
     write_atomically(path.with_suffix(".json"), [json.dumps(metadata).encode()])
 
 
-def load_model(path: Path, args: Args) -> QNetwork:
-    """Load a model for args.env_id, with the aggregation that it was trained with."""
+def load_model(path: Path | str, args: Args | None = None) -> QNetwork:
+    """Load a model in evaluation mode, on the CPU. Its .json file overrides args."""
+    path = Path(path).expanduser()
     weights = read_torch_file(path)
-    num_actions = validate_env(args.env_id)
-    model_args = read_model_args(path, args)
-    validate_same_game(path, model_args.env_id, args.env_id)
-    configure_torch(args)
-    network = make_network(model_args, num_actions)
-    validate_weights(path, weights, network, args.env_id)
-    network.load_state_dict(weights)
-    set_precision(network, args.precision)
-    return network.to(get_device(args))
+    metadata = read_model_metadata(path)
+    args = replace_fields(args or Args(env_id=""), metadata)
+    require(args.env_id, f"{path} has no .json file to name its environment. Pass --env-id.")
+    network, probe_q = restore_network(path, weights, args)
+    expected_q = torch.tensor(metadata.get("probe_q", probe_q.tolist()))
+    # The tolerance admits another CPU's rounding, and weights converted to half precision.
+    is_match = (probe_q - expected_q).norm() <= 0.01 * expected_q.norm()
+    require(is_match, f"{path} does not match its .json file, or was trained with another network.")
+    return network
 
 
-def read_model_args(model_path: Path, args: Args) -> Args:
-    """Return args with the game and aggregation of the model's .json file, if it has one."""
-    path = model_path.parent / f"{model_path.stem}.json"
-    if not path.exists():
-        return args
+def restore_network(path: Path, weights: dict[str, Any], args: Args) -> tuple[QNetwork, Tensor]:
+    """Return the network, and the Q-values of one fixed observation, which identify it."""
+    obs_shape, num_actions = get_env_dimensions(args.env_id)
+    probe = torch.arange(np.prod(obs_shape)).reshape(1, *obs_shape) % 251
+    with torch.random.fork_rng(devices=[]), torch.no_grad():  # keeps the caller's random state
+        torch.default_generator.manual_seed(0)
+        network = make_network(args, num_actions).eval()
+        load_weights(network, weights, path)
+        return network, network(probe.byte())[0]
+
+
+def load_weights(network: nn.Module, weights: dict[str, Any], path: Path) -> None:
     try:
-        metadata = json.loads(path.read_bytes())
-        names = {"env_id", "aggregation"} & asdict(args).keys()
-        return replace(args, **{name: metadata[name] for name in names if metadata[name]})
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} must be a JSON object with env_id and aggregation.") from None
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(f"{path} holds the network of another script or environment.") from error
+
+
+def read_model_metadata(model_path: Path) -> dict[str, Any]:
+    path = model_path.with_suffix(".json")
+    metadata = json.loads(path.read_bytes()) if path.exists() else {}
+    return {name: value for name, value in metadata.items() if value is not None}
 
 
 def read_checkpoint(run_dir: Path) -> dict[str, Any]:
     checkpoint = read_torch_file(run_dir / "checkpoint.pt")
-    if (version := checkpoint.get("format")) != 1:
-        raise InputError(f"{run_dir} has checkpoint format {version}; this script reads format 1.")
-    if unknown_names := checkpoint["settings"].keys() - asdict(Args()).keys():
-        flags = ", ".join(map(format_flag, sorted(unknown_names)))
-        raise InputError(f"{run_dir} has settings that this script lacks: {flags}.")
+    require(checkpoint.get("format") == 1, f"{run_dir} does not hold a checkpoint of format 1.")
     return checkpoint
 
 
 def read_torch_file(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise InputError(f"there is no file {path}.")
-    with suppress(Exception):  # zipfile and torch raise many types of error for a bad file
-        with zipfile.ZipFile(path) as archive:
-            has_valid_checksums = archive.testzip() is None  # torch.load does not verify them
-            # No checksum covers the directory bit, which makes torch skip a tensor's data.
-            has_directory = any(entry.external_attr & 0x10 for entry in archive.infolist())
-        if has_valid_checksums and not has_directory:
+    require(path.is_file(), f"there is no file {path}.")
+    # torch.load verifies no checksum, and a bad file raises many types of error.
+    with suppress(Exception), zipfile.ZipFile(path) as archive:
+        if archive.testzip() is None:
             return dict(torch.load(path, map_location="cpu", weights_only=True))
-    raise InputError(f"{path} is damaged, or was not saved by this script.")
+    raise InputError(f"{path} is corrupt, or was not saved by this script.")
 
 
-def save_torch_file(path: Path, content: dict[str, Any]) -> None:
+def write_torch_file(path: Path, content: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # given a path, torch.save reports a full disk as a RuntimeError
     torch.save(content, buffer)
     write_atomically(path, [buffer.getbuffer()])
@@ -982,62 +831,34 @@ def write_atomically(path: Path, chunks: list[Any]) -> None:
             os.fsync(file.fileno())
         temporary_path.replace(path)
     except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
         temporary_path.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def compute_checksum(arrays: list[np.ndarray]) -> int:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(array.data, checksum)
-    return checksum
-
-
-def check_finite_weights(state: TrainingState) -> None:
-    if not all(weight.isfinite().all() for weight in state.online.parameters()):
-        message = f"the weights are NaN or infinite at step {state.step:,}."
-        raise FloatingPointError(f"{message} The last checkpoint was kept.")
-
-
-def get_settings(args: Args) -> dict[str, Any]:
-    """The fields of args that a run saves and logs, as JSON types."""
-    unsaved_names = ("run_dir", "resume", "evaluate", "async_envs")
-    settings = {name: value for name, value in asdict(args).items() if name not in unsaved_names}
-    return json.loads(json.dumps(settings, default=str))
+RUN_FILE_NAME = r"checkpoint\.pt|model(-\d+)?\.(pt|json)|replay-\d+\.bin|events\.out\.tfevents\..*"
 
 
 @contextmanager
 def open_run_dir(args: Args) -> Iterator[Path]:
-    """Create and lock the run's directory."""
+    """Create and lock the run's directory. A new run must overwrite nothing."""
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}"
     run_dir = args.resume or args.run_dir or Path("runs", re.sub(r"[^\w.-]", "-", name))
     run_dir.mkdir(parents=True, exist_ok=True)
-    with lock_file(run_dir / ".lock"):
-        if args.resume:  # save changed settings at once, so that they survive a crash
-            checkpoint = read_checkpoint(run_dir)
-            if checkpoint["settings"] != get_settings(args):
-                checkpoint["settings"] = get_settings(args)
-                save_torch_file(run_dir / "checkpoint.pt", checkpoint)
-        elif any(any(run_dir.glob(name)) for name in ("checkpoint.pt", "model.pt", "events.out.*")):
-            raise InputError(f"{run_dir} already holds a run. Use --resume, or another --run-dir.")
-        sticky_probability = gym.spec(args.env_id).kwargs.get("repeat_action_probability", 0)
-        print(f"{args.env_id} (sticky actions: {sticky_probability:.0%}) in {run_dir}", flush=True)
-        yield run_dir
-
-
-@contextmanager
-def lock_file(path: Path) -> Iterator[None]:
-    """Hold an exclusive lock, if the file system supports locks. A crash releases it."""
     with ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
-        except filelock.Timeout:
-            raise InputError(f"another process is using {path.parent}: it holds {path}.") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
-                raise
-        yield
+            stack.enter_context(filelock.FileLock(run_dir / ".lock", 0, fallback_to_soft=False))
+        except OSError as error:  # any error but a timeout means a file system without locks
+            require(not isinstance(error, filelock.Timeout), f"another run holds {run_dir}/.lock.")
+        paths = [path for path in run_dir.iterdir() if re.fullmatch(RUN_FILE_NAME, path.name)]
+        if paths and not args.resume:
+            # A run that crashed before it saved any progress starts again.
+            is_empty = run_dir / "checkpoint.pt" in paths and read_checkpoint(run_dir)["step"] == 0
+            require(is_empty, f"{min(paths)} exists. Use --resume, or another --run-dir.")
+            for path in sorted(paths, reverse=True):  # checkpoint.pt last
+                path.unlink()
+        sticky = gym.spec(args.env_id).kwargs.get("repeat_action_probability", 0)
+        print(f"{args.env_id} (sticky actions: {sticky:.0%}) on {get_device(args)} in {run_dir}")
+        yield run_dir
 
 
 @contextmanager
@@ -1056,217 +877,124 @@ def defer_stop_signals() -> Iterator[list[int]]:
 
 
 def exit_on_signal(stop_signals: list[int]) -> None:
-    if signal.SIGINT in stop_signals:
-        raise KeyboardInterrupt
-    if stop_signals:
-        sys.exit(128 + stop_signals[0])  # the shell's exit status for a signal
-
-
-# ---- Validation ----
+    if stop_signals:  # 128 + the signal's number is the shell's exit status
+        is_ctrl_c = signal.SIGINT in stop_signals
+        raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + stop_signals[0])
 
 
 class InputError(ValueError):
     """A bad flag or file. main() prints the message without a traceback."""
 
 
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
 INTEGER_MINIMUMS = {
-    "seed": 0,
-    "total_timesteps": 1,
-    "num_envs": 1,
-    "batch_size": 1,
-    "learning_starts": 0,
-    "train_frequency": 1,
-    "target_network_frequency": 1,
-    "checkpoint_frequency": 1,
-    "snapshot_frequency": 0,
-    "eval_episodes": 0,
-}
+    "seed": 0, "learning_starts": 0, "snapshot_frequency": 0, "eval_episodes": 0,
+    "total_timesteps": 1, "num_envs": 1, "batch_size": 1, "train_frequency": 1,
+    "target_network_frequency": 1, "checkpoint_frequency": 1,
+}  # fmt: skip
 UNIT_INTERVAL_FIELDS = ("gamma", "learning_rate", "tau", "start_e", "end_e", "exploration_fraction")
 CHANGEABLE_ON_RESUME = (
-    "total_timesteps", "checkpoint_frequency", "save_model", "snapshot_frequency",
-    "track", "wandb_project_name", "wandb_entity", "eval_episodes", "capture_video",
-    "cuda", "cuda_graphs", "torch_deterministic", "precision",
+    "total_timesteps", "checkpoint_frequency", "save_model", "snapshot_frequency", "eval_episodes",
+    "capture_video", "track", "wandb_project_name", "wandb_entity", "cuda", "cuda_graphs",
+    "torch_deterministic", "precision",
 )  # fmt: skip
 
 
-def validate_args(args: Args, check_memory: bool = True) -> Args:
+def validate_args(args: Args) -> Args:
     """Reject bad input before anything is written. Return a copy with its defaults resolved."""
-    validate_ranges(args)
-    args = convert_types(args)
-    if args.resume and (args.run_dir or args.evaluate):
-        raise InputError("--resume cannot be combined with --run-dir or --evaluate.")
-    if args.evaluate:
-        raise InputError("train() does not evaluate a saved model. Call evaluate_file().")
-    if args.track and not importlib.util.find_spec("wandb"):
-        raise InputError("--track needs Weights & Biases: pip install wandb")
-    validate_process(args)
-    num_actions = validate_env(args.env_id)
-    if args.resume:
-        args = validate_resume(args.resume, args, num_actions)
-    if check_memory:  # False if the run is for another machine
-        validate_precision(args)
-        validate_memory(args)
-    return replace(args, exploration_fraction=get_exploration_fraction(args))
-
-
-def validate_ranges(args: Args) -> None:
+    args = replace_fields(args, {})
     limits = {name: (minimum, 2**62) for name, minimum in INTEGER_MINIMUMS.items()}
     limits |= dict.fromkeys(UNIT_INTERVAL_FIELDS, (0, 1))
     limits["buffer_size"] = (2 * args.num_envs, 2**62)
     for name, (minimum, maximum) in limits.items():
-        value = getattr(args, name)
-        if value is not None and not minimum <= value <= maximum:
-            limit = f"at least {minimum}" if value < minimum else f"at most {maximum}"
-            raise InputError(f"{format_flag(name)} must be {limit}, not {value}.")
+        if (value := getattr(args, name)) is not None:
+            flag = "--" + name.replace("_", "-")
+            require(value >= minimum, f"{flag} must be at least {minimum}, not {value}.")
+            require(value <= maximum, f"{flag} must be at most {maximum}, not {value}.")
+    get_env_dimensions(args.env_id)
+    require(not args.evaluate, "--evaluate cannot be combined with training or --resume.")
+    if args.resume:
+        return validate_resume(args.resume, args)
+    return replace(args, exploration_fraction=get_exploration_fraction(args))
 
 
-def convert_types(args: Args) -> Args:
-    """Give each field its declared type: a notebook passes 1e6, and a checkpoint holds JSON."""
-    values: dict[str, Any] = {}
-    for name, declared_type in get_type_hints(Args).items():
-        value = getattr(args, name)
-        if value is None:
-            continue
-        if declared_type in (int, int | None):
-            values[name] = int(value)
-        elif declared_type in (float, float | None):
-            values[name] = float(value)
-        elif declared_type in (Path, Path | None):
-            values[name] = Path(value).expanduser()
-        elif get_origin(declared_type) is tuple:
-            values[name] = tuple(value)
-        elif get_origin(declared_type) is Literal and value not in get_args(declared_type):
-            choices = " or ".join(map(str, get_args(declared_type)))
-            raise InputError(f"{format_flag(name)} must be {choices}, not {value}.")
-    if "resume" in values and values["resume"].name == "checkpoint.pt":
-        values["resume"] = values["resume"].parent
-    return replace(args, **values)
-
-
-def validate_process(args: Args) -> None:
-    if threading.current_thread() is not threading.main_thread():
-        raise InputError("train() needs the main thread. Use processes: torch's seed is global.")
-    if args.async_envs and multiprocessing.current_process().daemon:
-        raise InputError("a multiprocessing.Pool cannot start workers. Pass async_envs=False.")
-    if args.async_envs and sys.platform != "linux":
-        raise InputError("--async-envs works on Linux only.")
-
-
-def validate_env(env_id: str) -> int:
-    """Return the number of actions."""
-    try:
-        return gym.spaces.flatdim(make_env(env_id).action_space)
-    except (gym.error.Error, AssertionError) as error:
-        # The wrappers' assertions have no message.
-        cause = str(error) or "The game lacks the usual NOOP and FIRE actions."
-        example = "Ids look like PongNoFrameskip-v4 or ALE/Pong-v5."
-        raise InputError(f"--env-id {env_id}: {cause} {example}") from None
-
-
-def validate_same_game(path: Path, model_env_id: str, env_id: str) -> None:
-    validate_env(model_env_id)
-    games = {gym.spec(name).kwargs.get("game", name) for name in (model_env_id, env_id)}
-    if len(games) > 1:
-        raise InputError(f"{path} was trained on {model_env_id}, but --env-id is {env_id}.")
-
-
-def validate_weights(path: Path, weights: dict[str, Any], network: nn.Module, env_id: str) -> None:
-    expected_weights = network.state_dict()
-    if weights.keys() != expected_weights.keys():
-        raise InputError(f"{path} does not hold the network of {Args.exp_name}.py.")
-    for name, expected in expected_weights.items():
-        if weights[name].shape != expected.shape:
-            shapes = f"{tuple(weights[name].shape)}; {env_id} needs {tuple(expected.shape)}"
-            raise InputError(f"{name} in {path} has shape {shapes}. Check --env-id and QNetwork.")
-
-
-def validate_resume(run_dir: Path, args: Args, num_actions: int) -> Args:
-    """Compare args with the saved run. A field that the run lacks keeps its value in args."""
-    checkpoint = read_checkpoint(run_dir)
-    saved_settings = checkpoint["settings"]
-    if args.exploration_fraction is None:
-        args = replace(args, exploration_fraction=saved_settings["exploration_fraction"])
-    if args.exp_name == Args.exp_name:  # the file may have been renamed
-        args = replace(args, exp_name=saved_settings["exp_name"])
-    settings = get_settings(args)
-    for name, value in saved_settings.items():
-        if name not in CHANGEABLE_ON_RESUME and settings[name] != value:
-            change = f"from {value} to {settings[name]}"
-            raise InputError(f"{format_flag(name)} cannot change {change} in {run_dir}.")
-    if args.total_timesteps <= checkpoint["step"] - args.num_envs:
-        raise InputError(f"--total-timesteps is below the run's {checkpoint['step']:,} steps.")
-    with torch.device("meta"):  # shapes only
-        network = make_network(args, num_actions)
-    validate_weights(run_dir, checkpoint["online"], network, args.env_id)
+def replace_fields(args: Args, values: dict[str, Any]) -> Args:
+    """Apply the values that are fields of Args. Convert types: a notebook passes 1e6 or "~/run"."""
+    args = pydantic.TypeAdapter(Args).validate_python(asdict(args) | values)
+    for name, value in vars(args).items():
+        if isinstance(value, Path):
+            setattr(args, name, value.expanduser())
     return args
 
 
-def validate_precision(args: Args) -> None:
-    if args.precision == "fp32":
-        return
-    if get_device(args).type == "cuda":
-        is_supported = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        is_supported = torch.cpu._is_avx512_bf16_supported()
-    if not is_supported:
-        hardware = "a CPU with AVX512-BF16, or an NVIDIA GPU since Ampere"
-        raise InputError(f"--precision bf16 needs {hardware}: emulation is slower than fp32.")
+def validate_resume(run_dir: Path, args: Args) -> Args:
+    """Compare args with the saved run. A field that the run lacks keeps its value in args."""
+    require(not args.run_dir, "--resume cannot be combined with --run-dir.")
+    checkpoint = read_checkpoint(run_dir)
+    if args.exploration_fraction is None:
+        args = replace(args, exploration_fraction=checkpoint["settings"]["exploration_fraction"])
+    settings = get_settings(args)
+    for name, value in checkpoint["settings"].items():
+        flag = "--" + name.replace("_", "-")
+        require(name in settings, f"{run_dir} was trained with {flag}, which this script lacks.")
+        is_allowed = name in CHANGEABLE_ON_RESUME or settings[name] == value
+        require(is_allowed, f"{flag} cannot change from {value} to {settings[name]} in {run_dir}.")
+    has_steps = args.total_timesteps > checkpoint["step"] - args.num_envs
+    require(has_steps, f"--total-timesteps is below the run's {checkpoint['step']:,} steps.")
+    return args
 
 
-def validate_memory(args: Args) -> None:
-    required_gb = estimate_memory_gb(args)
-    available_gb = psutil.virtual_memory().available / 1e9
-    if required_gb > available_gb:
-        raise InputError(
-            f"this run needs {required_gb:.1f} GB of memory and {available_gb:.1f} GB is free. "
-            "Lower --buffer-size (7 KB each), --batch-size (0.7 MB) or --num-envs (10 MB)."
-        )
+@cache
+def get_env_dimensions(env_id: str) -> tuple[Any, int]:
+    """Return the shape of an observation and the number of actions."""
+    try:
+        assert "game" in gym.spec(env_id).kwargs, "Not an Atari environment."
+        env = make_env(env_id)
+    except (gym.error.Error, AssertionError) as error:  # the wrappers' assertions have no message
+        cause = str(error) or "It lacks the usual NOOP and FIRE actions."
+        raise InputError(f"--env-id {env_id}: {cause} Ids look like PongNoFrameskip-v4.") from None
+    return env.observation_space.shape, gym.spaces.flatdim(env.action_space)
 
 
 def estimate_memory_gb(args: Args) -> float:
-    replay_gb = min(args.buffer_size, args.total_timesteps) * 7.1e-6
-    activations_gb = args.batch_size * 7e-4
-    emulators_gb = args.num_envs * 0.01
-    return 0.4 + replay_gb + activations_gb + emulators_gb
+    transition_count = min(args.buffer_size, args.total_timesteps)
+    return 0.4 + transition_count * 7.1e-6 + args.batch_size * 7e-4 + args.num_envs * 0.01
 
 
-def format_flag(field_name: str) -> str:
-    return "--" + field_name.replace("_", "-")
-
-
-# ---- Entry point ----
+def select_env_id(model_path: Path, env_id: str) -> str:
+    """Return env_id, which must be an id of the model's environment. "" means the model's id."""
+    model_env_id = read_model_metadata(model_path).get("env_id", env_id)
+    env_id = env_id or model_env_id
+    get_env_dimensions(env_id)
+    is_same = gym.spec(env_id).kwargs.get("game") == gym.spec(model_env_id).kwargs.get("game")
+    require(is_same, f"{model_path} was trained on {model_env_id}, but --env-id is {env_id}.")
+    return env_id
 
 
 def evaluate_file(path: Path, args: Args) -> list[float]:
-    if args.eval_episodes == 0:
-        raise InputError("--eval-episodes must be at least 1 with --evaluate.")
-    validate_ranges(args)
-    args = convert_types(args)
-    validate_precision(args)
-    return evaluate(load_model(Path(path), args), args, args.run_dir or Path(path).parent)
-
-
-def parse_args(argv: list[str] | None) -> Args:
-    """Parse the flags. With --resume or --evaluate, what was saved replaces the defaults."""
-    args = convert_types(tyro.cli(Args, args=argv))
-    defaults = Args()
-    if args.resume:
-        defaults = convert_types(Args(**read_checkpoint(args.resume)["settings"]))
-    elif args.evaluate:
-        defaults = read_model_args(args.evaluate, defaults)
-    return convert_types(tyro.cli(Args, args=argv, default=defaults))
+    network = load_model(path, args).to(get_device(args))
+    args = validate_args(replace(args, env_id=select_env_id(path, args.env_id), evaluate=None))
+    require(args.eval_episodes, "--eval-episodes must be at least 1 with --evaluate.")
+    if args.precision == "bf16":
+        enable_bf16(get_device(args), network)
+    return evaluate(network, args, args.run_dir or path.parent)
 
 
 def main(argv: list[str] | None = None) -> None:
-    # TensorBoard passes its thread's errors, such as a full disk, to this thread. Report them once.
-    threading.excepthook = lambda _: None
     try:
-        args = parse_args(argv)
-        if args.evaluate and not args.resume:
-            evaluate_file(args.evaluate, args)
+        args = replace_fields(tyro.cli(Args, args=argv), {})
+        if args.resume:  # parse again, with the run's settings as the defaults
+            defaults = replace_fields(Args(), read_checkpoint(args.resume)["settings"])
+            train(tyro.cli(Args, args=argv, default=defaults))
+        elif args.evaluate:  # without --env-id, the model names its environment
+            evaluate_file(args.evaluate, tyro.cli(Args, args=argv, default=Args(env_id="")))
         else:
             train(args)
-    except (InputError, OSError, FloatingPointError, torch.OutOfMemoryError) as error:
+    except (InputError, OSError, torch.OutOfMemoryError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)

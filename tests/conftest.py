@@ -2,6 +2,7 @@ import importlib
 
 import pytest
 import torch
+from support import import_small_copy
 from variant_checks import import_variant
 
 
@@ -10,6 +11,17 @@ def script(request):
     """Each script in turn. Shared code is tested in one only: test_scripts.py proves them equal."""
     # Imported on use, so that --script can report an error in either script in one line.
     return importlib.import_module(request.param)
+
+
+@pytest.fixture(scope="session")
+def agent(tmp_path_factory):
+    """The dueling script with a small network, for the tests of what surrounds the network."""
+    return import_small_copy("dueling_ddqn_atari", tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="session")
+def single_agent(tmp_path_factory):
+    return import_small_copy("ddqn_atari", tmp_path_factory.mktemp("agent"))
 
 
 @pytest.fixture(autouse=True)

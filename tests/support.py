@@ -1,13 +1,17 @@
 """Settings for short runs, and readers for their output."""
 
 import importlib.util
+import os
 import signal
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
+from stub_envs import CUE_ID
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -26,6 +30,11 @@ TEST_SETTINGS = dict(
 
 def make_test_args(script, **overrides):
     return script.Args(**TEST_SETTINGS | overrides)
+
+
+def make_stub_args(script, **overrides):
+    """Settings for a test that does not need the emulator."""
+    return make_test_args(script, env_id=CUE_ID, **overrides)
 
 
 def make_test_argv(**overrides):
@@ -61,36 +70,82 @@ def have_same_weights(first_dir, second_dir):
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
-def record_calls(monkeypatch, owner, name, before=None):
-    """Record the arguments of each call of owner.name. `before` receives the call's number."""
+def record_calls(monkeypatch, owner, name):
+    """Record the positional arguments of each call of owner.name."""
     calls = []
     original = getattr(owner, name)
 
     def wrapper(*args, **kwargs):
         calls.append(args)
-        if before:
-            before(len(calls))
         return original(*args, **kwargs)
 
     monkeypatch.setattr(owner, name, wrapper)
     return calls
 
 
-def train_until_interrupt(script, args, iteration):
-    """Train, and press Ctrl-C during the given iteration of the loop."""
+@contextmanager
+def call_at_step(script, step_count, callback):
+    """Each environment that the script makes calls callback during its step_count-th step."""
 
-    def interrupt(call_number):
-        if call_number == iteration:
+    class StepCounter(gym.Wrapper):
+        completed_count = 0
+
+        def step(self, action):
+            self.completed_count += 1
+            if self.completed_count == step_count:
+                callback()
+            return self.env.step(action)
+
+    make_env = script.make_env
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(script, "make_env", lambda *args: StepCounter(make_env(*args)))
+        yield
+
+
+@contextmanager
+def press_ctrl_c(script, iteration):
+    """Press Ctrl-C during the given step of the environments, even from a worker process."""
+    process_id = os.getpid()
+
+    def interrupt():
+        if os.getpid() == process_id:
             signal.raise_signal(signal.SIGINT)
+        else:
+            os.kill(process_id, signal.SIGINT)
 
     # A background shell starts its commands with SIGINT ignored.
     previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            record_calls(patch, script, "epsilon_greedy", before=interrupt)
-            script.train(args)
+        with call_at_step(script, iteration, interrupt):
+            yield
     finally:
         signal.signal(signal.SIGINT, previous_handler)
+
+
+def train_until_interrupt(script, args, iteration):
+    with press_ctrl_c(script, iteration), pytest.raises(KeyboardInterrupt):
+        script.train(args)
+
+
+def run_until_crash(script, argv, iteration):
+    def crash():
+        raise RuntimeError("injected crash")
+
+    with call_at_step(script, iteration, crash), pytest.raises(RuntimeError, match="injected"):
+        script.main([*argv, "--no-async-envs"])
+
+
+def shrink_network(source):
+    """Return a script's source with an eighth of the features and a thirty-second of the units."""
+    source = source.replace("(64, 64, kernel_size=3", "(64, 8, kernel_size=3")
+    return source.replace("Linear(3136, 512)", "Linear(392, 16)").replace("r(512, ", "r(16, ")
+
+
+def import_small_copy(name, output_directory):
+    """Import a copy of a script whose runs start, save and train several times faster."""
+    path = Path(output_directory, f"{name}.py")
+    path.write_text(shrink_network((ROOT / path.name).read_text("utf-8")), "utf-8")
+    return import_file(path, f"small_{name}")
 
 
 def wait_until(condition, timeout=180):
@@ -100,18 +155,24 @@ def wait_until(condition, timeout=180):
         time.sleep(0.1)
 
 
-def import_edited_copy(script, name, old, new):
-    """Write NAME.py, a copy of the script with one replacement, and import it."""
-    source = Path(script.__file__).read_text("utf-8")
-    assert source.count(old) == 1
-    path = Path(f"{name}.py")
-    path.write_text(source.replace(old, new), "utf-8")
-    return import_file(path)
+def write_edited_copy(source_path, name, *edits):
+    """Write NAME.py, a copy of a script with each (old, new) replacement, and return its path."""
+    source = Path(source_path).read_text("utf-8")
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    path = Path(f"{name}.py").resolve()
+    path.write_text(source, "utf-8")
+    return path
 
 
-def import_file(path):
-    spec = importlib.util.spec_from_file_location(path.stem, path)
+def import_edited_copy(script, name, *edits):
+    return import_file(write_edited_copy(script.__file__, name, *edits))
+
+
+def import_file(path, name=None):
+    spec = importlib.util.spec_from_file_location(name or path.stem, path)
     module = importlib.util.module_from_spec(spec)
-    sys.modules[path.stem] = module  # dataclasses and tyro look the module up by name
+    sys.modules[spec.name] = module  # dataclasses and tyro look the module up by name
     spec.loader.exec_module(module)
     return module

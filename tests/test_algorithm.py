@@ -101,7 +101,6 @@ def test_each_environment_explores_independently(epsilon):
 
 
 def test_epsilon_decays_linearly():
-    args = agent.Args(start_e=1, end_e=0.2)
-    epsilons = [agent.compute_epsilon(args, step, 100) for step in (0, 50, 100, 999)]
+    epsilons = [agent.compute_epsilon(1, 0.2, 100, step) for step in (0, 50, 100, 999)]
     assert epsilons == pytest.approx([1, 0.6, 0.2, 0.2])
-    assert agent.compute_epsilon(args, 0, 0) == 0.2
+    assert agent.compute_epsilon(1, 0.2, duration=0, step=0) == 0.2

@@ -3,8 +3,6 @@ import numpy as np
 import pytest
 from support import make_test_args, read_scalars, record_calls
 
-import dueling_ddqn_atari as agent
-
 BREAKOUT = "BreakoutNoFrameskip-v4"
 
 
@@ -30,7 +28,7 @@ def limit_frames(monkeypatch, frame_count):
 @pytest.mark.parametrize(
     "env_id, sticky", [("ALE/Enduro-v5", 0.25), ("Enduro-v4", 0), ("EnduroNoFrameskip-v4", 0)]
 )
-def test_a_step_is_four_frames_under_every_id(env_id, sticky, capsys):
+def test_a_step_is_four_frames_under_every_id(agent, env_id, sticky, capsys):
     env = agent.make_env(env_id)
     obs, _ = env.reset(seed=0)
     before = env.unwrapped.ale.getFrameNumber()
@@ -42,7 +40,7 @@ def test_a_step_is_four_frames_under_every_id(env_id, sticky, capsys):
     assert f"sticky actions: {sticky:.0%}" in capsys.readouterr().out
 
 
-def test_breakout_has_five_episodes_one_reset_and_one_score(monkeypatch):
+def test_breakout_has_five_episodes_one_reset_and_one_score(agent, monkeypatch):
     env = agent.make_env(BREAKOUT)
     resets = record_calls(monkeypatch, env.unwrapped, "reset")
     rewards, episode_count, games = play_one_game(env, lambda: 0)  # never presses FIRE
@@ -50,7 +48,7 @@ def test_breakout_has_five_episodes_one_reset_and_one_score(monkeypatch):
     assert len(rewards) < 1000
 
 
-def test_rewards_are_clipped_and_scores_are_not():
+def test_rewards_are_clipped_and_scores_are_not(agent):
     rng = np.random.default_rng(0)
     rewards, _, [(score, _)] = play_one_game(
         agent.make_env("SpaceInvadersNoFrameskip-v4"), lambda: rng.integers(6)
@@ -60,7 +58,7 @@ def test_rewards_are_clipped_and_scores_are_not():
 
 
 @pytest.mark.parametrize("steps_into_reset", [1, 2, 3])
-def test_a_game_that_ends_inside_reset_is_reported_once(monkeypatch, steps_into_reset):
+def test_a_game_that_ends_inside_reset_is_reported_once(agent, monkeypatch, steps_into_reset):
     def play_until_life_lost():
         env = agent.make_env(BREAKOUT)
         env.reset(seed=0)
@@ -78,7 +76,7 @@ def test_a_game_that_ends_inside_reset_is_reported_once(monkeypatch, steps_into_
     assert "games" not in env.step(0)[4] and "games" not in env.reset()[1]
 
 
-def test_training_stores_timeouts_as_truncations_and_logs_each_game_once(monkeypatch):
+def test_training_stores_timeouts_as_truncations_and_logs_each_game_once(agent, monkeypatch):
     limit_frames(monkeypatch, 60)
     add_calls = record_calls(monkeypatch, agent.ReplayBuffer, "add")
     agent.train(make_test_args(agent, run_dir="run"))

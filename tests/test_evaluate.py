@@ -7,9 +7,14 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
-from support import load_file, make_test_args, make_test_argv, read_scalars, record_calls
-
-import dueling_ddqn_atari as agent
+from support import (
+    load_file,
+    make_stub_args,
+    make_test_args,
+    make_test_argv,
+    read_scalars,
+    record_calls,
+)
 
 
 class FixedLengthGame(gym.Env):
@@ -32,18 +37,18 @@ class FixedLengthGame(gym.Env):
         return np.zeros((4, 84, 84), np.uint8), 0, self.time == self.length, False, {}
 
 
-def test_short_games_are_not_over_counted(monkeypatch, capsys):
+def test_every_game_that_starts_is_played_to_its_end(agent, monkeypatch, capsys):
     lengths = iter(range(1, 100))
     monkeypatch.setattr(agent, "make_env", lambda *_: FixedLengthGame(next(lengths)))
     network = agent.QNetwork(2)
     forward_calls = record_calls(monkeypatch, network, "forward")
-    scores = agent.evaluate(network, agent.Args(eval_episodes=32))
-    assert sorted(scores) == sorted(2 * list(range(1, 17)))
-    assert len(forward_calls) <= 32  # the longest environment's steps: one batch for all
-    assert "BreakoutNoFrameskip-v4: 8.5 +/- 0.8" in capsys.readouterr().out
+    scores = agent.evaluate(network, agent.Args(eval_episodes=20))
+    assert scores == list(range(1, 21))
+    assert len(forward_calls) <= 16 + 20  # the longest game of each group of 16
+    assert "10.5 +/- 1.3" in capsys.readouterr().out
 
 
-def test_the_video_shows_all_of_game_1_at_real_speed(monkeypatch):
+def test_the_video_shows_all_of_game_1_at_real_speed(agent, monkeypatch):
     weights = agent.QNetwork(4).half().state_dict()
     torch.save(weights, "model.pt")
     game_lengths = {}
@@ -56,7 +61,8 @@ def test_the_video_shows_all_of_game_1_at_real_speed(monkeypatch):
 
     monkeypatch.setattr(agent.Bookkeeping, "step", step_and_record_length)
     resets = record_calls(monkeypatch, agent.Bookkeeping, "reset")
-    agent.main(["--evaluate", "model.pt", "--eval-episodes", "3", "--capture-video"])
+    flags = "--env-id BreakoutNoFrameskip-v4 --eval-episodes 3 --capture-video"
+    agent.main(["--evaluate", "model.pt", *flags.split()])
     (first_env,) = resets[0]
     assert len(set(game_lengths.values())) == 3  # so that the length identifies the game
 
@@ -68,8 +74,13 @@ def test_the_video_shows_all_of_game_1_at_real_speed(monkeypatch):
         assert not np.array_equal(video.get_data(50), video.get_data(70))
 
 
-def test_the_model_is_saved_before_evaluation_and_scores_the_same_later(monkeypatch, capsys):
-    record_calls(monkeypatch, agent, "evaluate", before=lambda _: load_file("run", "model.pt"))
+def test_the_model_is_saved_before_evaluation(agent, monkeypatch):
+    monkeypatch.setattr(agent, "evaluate", lambda *_: [len(load_file("run", "model.pt"))])
+    network = agent.train(make_stub_args(agent, run_dir="run"))
+    assert read_scalars("run", "eval/episodic_return") == [(201, len(network.state_dict()))]
+
+
+def test_a_model_scores_the_same_after_training_and_later(agent, capsys):
     agent.main(make_test_argv(run_dir="run", eval_episodes=2))
     training_output = capsys.readouterr().out
     agent.main(make_test_argv(evaluate="run/model.pt", eval_episodes=2))
@@ -83,7 +94,7 @@ def test_the_model_is_saved_before_evaluation_and_scores_the_same_later(monkeypa
     "flags, expected_env_id",
     [([], "AtlantisNoFrameskip-v4"), (["--env-id", "ALE/Atlantis-v5"], "ALE/Atlantis-v5")],
 )
-def test_a_model_plays_its_own_game(monkeypatch, capsys, flags, expected_env_id):
+def test_a_model_plays_its_own_game(agent, monkeypatch, capsys, flags, expected_env_id):
     env_id = "AtlantisNoFrameskip-v4"
     agent.train(make_test_args(agent, run_dir="run", env_id=env_id, total_timesteps=2))
     monkeypatch.setitem(gym.spec(expected_env_id).kwargs, "max_num_frames_per_episode", 200)
@@ -93,13 +104,12 @@ def test_a_model_plays_its_own_game(monkeypatch, capsys, flags, expected_env_id)
     assert f"Evaluating on {expected_env_id}" in capsys.readouterr().out
 
 
-def test_a_model_loads_with_the_aggregation_that_it_was_trained_with():
-    network = agent.train(make_test_args(agent, run_dir="run", aggregation="max"))
-    assert json.loads(Path("run/model.json").read_text())["aggregation"] == "max"
+def test_a_model_loads_with_the_aggregation_that_it_was_trained_with(agent):
+    network = agent.train(make_stub_args(agent, run_dir="run", aggregation="max"))
+    metadata = json.loads(Path("run/model.json").read_text())
     obs = torch.randint(256, (2, 4, 84, 84), dtype=torch.uint8)
-    loaded = agent.load_model(Path("run/model.pt"), agent.Args(cuda=False))
-    assert torch.equal(loaded(obs), network(obs))
+    assert torch.equal(agent.load_model("run/model.pt")(obs), network(obs))
 
     Path("run/model.json").unlink()  # without it, the flags decide
-    loaded = agent.load_model(Path("run/model.pt"), agent.Args(cuda=False, aggregation="max"))
+    loaded = agent.load_model("run/model.pt", agent.Args(metadata["env_id"], aggregation="max"))
     assert torch.equal(loaded(obs), network(obs))

@@ -1,20 +1,20 @@
-"""Today's scripts beside those of the released commit: the same weights, and the same files."""
+"""Today's scripts beside those of the released commits: the same weights, and the same files."""
 
 import subprocess
-import types
 from pathlib import Path
 
 import pytest
 from support import (
     ROOT,
     have_same_weights,
+    import_file,
     load_file,
+    make_stub_args,
     make_test_args,
     read_scalars,
     train_until_interrupt,
 )
 
-RELEASED_COMMIT = "95f4fb2"
 # The ring wraps, games end, epsilon decays, and neither period is a multiple of num_envs.
 SETTINGS = dict(
     total_timesteps=750,
@@ -27,15 +27,19 @@ SETTINGS = dict(
 )
 
 
-@pytest.fixture
-def released_script(script):
-    command = ["git", "-C", ROOT, "show", f"{RELEASED_COMMIT}:{script.__name__}.py"]
+def import_release(commit, script):
+    command = ["git", "-C", ROOT, "show", f"{commit}:{script.__name__}.py"]
     result = subprocess.run(command, capture_output=True)
     if result.returncode != 0:
-        pytest.skip(f"needs a git clone that includes commit {RELEASED_COMMIT}")
-    module = types.ModuleType(script.__name__)
-    exec(result.stdout, vars(module))
-    return module
+        pytest.skip(f"needs a git clone that includes commit {commit}")
+    path = Path(f"{script.__name__}.py").resolve()
+    path.write_bytes(result.stdout)
+    return import_file(path, "released_script")
+
+
+@pytest.fixture(params=[pytest.param("95f4fb2", marks=pytest.mark.slow), "ce658d0"])
+def released_script(request, script):
+    return import_release(request.param, script)
 
 
 def test_a_seed_gives_the_released_weights_and_a_released_run_resumes(script, released_script):
@@ -56,7 +60,16 @@ def test_a_seed_gives_the_released_weights_and_a_released_run_resumes(script, re
 
 def test_a_finished_released_run_is_evaluated_and_extended(script, released_script, capsys):
     released_script.train(make_test_args(released_script, run_dir="run"))
-    script.main(["--evaluate", "run/model.pt", "--eval-episodes", "1"])
+    script.main(["--evaluate", "run/model.pt", "--eval-episodes=1", "--env-id", script.Args.env_id])
     assert "Game 1:" in capsys.readouterr().out
     script.main(["--resume", "run", "--total-timesteps", "280"])
     assert load_file("run")["optimizer"]["state"][0]["step"] == 6
+
+
+def test_bf16_gives_the_released_weights(script, monkeypatch):
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+    released_script = import_release("ce658d0", script)
+    settings = dict(precision="bf16", total_timesteps=120)
+    released_script.train(make_stub_args(released_script, run_dir="released", **settings))
+    script.train(make_stub_args(script, run_dir="current", **settings))
+    assert have_same_weights("released", "current")

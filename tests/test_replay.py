@@ -104,10 +104,10 @@ def test_misuse_names_the_expected_dtype_or_size():
     replay = ReplayBuffer(10)
     obs = np.zeros((1, 4, 84, 84), np.uint8)
     outcome = np.zeros(1, int), np.zeros(1), np.zeros(1, bool), np.zeros(1, bool)
-    with pytest.raises(ValueError, match="uint8, not float64"):
+    with pytest.raises(AssertionError, match="uint8, not float64"):
         replay.add(obs / 255, *outcome)
     for _ in range(2):
-        with pytest.raises(ValueError, match="at least 2 steps"):
+        with pytest.raises(AssertionError, match="at least 2 steps"):
             replay.sample(1, np.random.default_rng(0))
         replay.add(obs, *outcome)
     assert len(replay.sample(1, np.random.default_rng(0))) == 5

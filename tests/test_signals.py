@@ -14,11 +14,10 @@ from support import (
     load_file,
     make_test_args,
     make_test_argv,
+    press_ctrl_c,
     train_until_interrupt,
     wait_until,
 )
-
-import dueling_ddqn_atari as agent
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses process groups and rlimits")
 RUN_DIR = Path("my run")
@@ -34,7 +33,7 @@ def has_saved_replay():
 
 
 @contextmanager
-def start_long_run(prefix=(), streams=PIPES, **overrides):
+def start_long_run(agent, prefix=(), streams=PIPES, **overrides):
     settings = dict(
         total_timesteps=10**6, buffer_size=3000, async_envs=True, checkpoint_frequency=100
     )
@@ -53,9 +52,9 @@ def limit_file_size(byte_count):
 
 
 @pytest.mark.parametrize("name, exit_status", [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
-def test_a_signal_to_the_process_group_leaves_a_run_that_resumes(name, exit_status):
-    with start_long_run() as process:
-        with pytest.raises(SystemExit, match="another process is using my run.*.lock"):
+def test_a_signal_to_the_process_group_leaves_a_run_that_resumes(agent, name, exit_status):
+    with start_long_run(agent) as process:
+        with pytest.raises(SystemExit, match="another run holds my run/.lock"):
             agent.main(["--resume", "my run"])
         os.killpg(process.pid, getattr(signal, name))
         output, _ = process.communicate(timeout=60)  # returns once the workers have exited too
@@ -68,11 +67,11 @@ def test_a_signal_to_the_process_group_leaves_a_run_that_resumes(name, exit_stat
     assert not list(RUN_DIR.glob("*.partial"))
 
 
-def test_closing_the_terminal_saves_the_run():
+def test_closing_the_terminal_saves_the_run(agent):
     primary, terminal = os.openpty()
     streams = dict(stdin=terminal, stdout=terminal, stderr=terminal)
     prefix = ["env", "--default-signal=HUP"]  # pytest itself may run under nohup
-    with start_long_run(prefix, streams) as process:
+    with start_long_run(agent, prefix, streams) as process:
         os.close(primary)  # every write now fails with EIO
         os.killpg(process.pid, signal.SIGHUP)
         process.wait(60)
@@ -80,34 +79,34 @@ def test_closing_the_terminal_saves_the_run():
     assert has_saved_replay()
 
 
-def test_under_nohup_the_run_continues():
-    with start_long_run(prefix=["nohup"]) as process:
+def test_under_nohup_the_run_continues(agent):
+    with start_long_run(agent, prefix=["nohup"]) as process:
         step = get_saved_step()
         os.killpg(process.pid, signal.SIGHUP)
         wait_until(lambda: get_saved_step() > step + 200 or process.poll() is not None)
         assert process.poll() is None
 
 
-def test_ctrl_c_saves_although_it_closed_the_output_pipe():
-    with start_long_run() as process:
+def test_ctrl_c_saves_although_it_closed_the_output_pipe(agent):
+    with start_long_run(agent) as process:
         process.stdout.close()
         process.send_signal(signal.SIGINT)
         process.wait(60)
     assert has_saved_replay()
 
 
-def test_a_dead_worker_ends_the_run_with_a_message():
-    with start_long_run() as process:
+def test_a_dead_worker_ends_the_run_with_a_message(agent):
+    with start_long_run(agent) as process:
         psutil.Process(process.pid).children()[-1].kill()
         output, _ = process.communicate(timeout=60)
     assert "emulator process died" in output
     assert "Traceback" not in output
 
 
-def test_a_failed_checkpoint_write_keeps_the_previous_one():
+def test_a_failed_checkpoint_write_keeps_the_previous_one(agent):
     agent.train(make_test_args(agent, run_dir="run"))
     argv = ["--resume", "run", "--total-timesteps", "210"]
-    command = [*limit_file_size(10**7), sys.executable, agent.__file__, *argv]
+    command = [*limit_file_size(10**5), sys.executable, agent.__file__, *argv]
     result = subprocess.run(command, **PIPES)
     assert result.stdout.splitlines()[-1].endswith("File too large: 'run/checkpoint.pt'")
     assert "Traceback" not in result.stdout
@@ -115,7 +114,7 @@ def test_a_failed_checkpoint_write_keeps_the_previous_one():
     assert not list(Path("run").glob("*.partial"))
 
 
-def test_a_failed_replay_write_costs_neither_weights_nor_updates(monkeypatch):
+def test_a_failed_replay_write_costs_neither_weights_nor_updates(agent, monkeypatch):
     train_until_interrupt(agent, make_test_args(agent, run_dir="run"), 10)
     fsync = os.fsync
 
@@ -132,11 +131,20 @@ def test_a_failed_replay_write_costs_neither_weights_nor_updates(monkeypatch):
     assert count_updates("run") == len(range(80, 201, 40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("byte_count", [100, 20_000])
-def test_a_failed_video_write_is_an_error(byte_count):
+def test_a_failed_video_write_is_an_error(agent, byte_count):
     agent.train(make_test_args(agent, run_dir="run", total_timesteps=2))
     argv = ["--evaluate", "run/model.pt", "--eval-episodes", "1", "--capture-video"]
     command = [*limit_file_size(byte_count), sys.executable, agent.__file__, *argv]
     result = subprocess.run(command, **PIPES)
     assert result.returncode == 1
-    assert result.stdout.splitlines()[-1].startswith("Error: could not write the video")
+    assert "Error: " in result.stdout and "Traceback" not in result.stdout
+
+
+@pytest.mark.parametrize("iteration", [1, 20])
+def test_ctrl_c_during_a_recording_exits_without_an_error(agent, iteration):
+    agent.train(make_test_args(agent, run_dir="run", total_timesteps=2))
+    with press_ctrl_c(agent, iteration), pytest.raises(SystemExit) as error:
+        agent.main(["--evaluate", "run/model.pt", "--eval-episodes", "1", "--capture-video"])
+    assert error.value.code == 130

@@ -1,22 +1,41 @@
-"""The tests that `python -m pytest --script PATH` runs. The default is the dueling script."""
+"""The tests that `python -m pytest --script PATH` runs. The default is the dueling script.
+
+A variant that changes one of these pieces on purpose deselects its test: -k "not aggregation".
+"""
 
 import pytest
+import variant_checks
 from support import ROOT
-from variant_checks import check_batch_independence, check_q_values, check_resume
 
 
 @pytest.fixture
-def script_path(pytestconfig):
+def path(pytestconfig):
     return pytestconfig.option.script or ROOT / "dueling_ddqn_atari.py"
 
 
-def test_q_values_do_not_depend_on_the_rest_of_the_batch(script_path):
-    check_batch_independence(script_path)
+def test_selection_and_evaluation(path):
+    variant_checks.check_selection_and_evaluation(path)
 
 
-def test_a_stopped_run_resumes_to_the_same_weights(script_path):
-    check_resume(script_path)
+def test_target_gradient(path):
+    variant_checks.check_target_gradient(path)
 
 
-def test_the_true_q_values_of_a_small_task_are_learned(script_path):
-    check_q_values(script_path)
+def test_target_network(path):
+    variant_checks.check_target_network(path)
+
+
+def test_aggregation(path):
+    variant_checks.check_aggregation(path)
+
+
+def test_batch_independence(path):
+    variant_checks.check_batch_independence(path)
+
+
+def test_resume(path):
+    variant_checks.check_resume(path)
+
+
+def test_q_values(path):
+    variant_checks.check_q_values(path)

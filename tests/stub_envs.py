@@ -1,22 +1,24 @@
-"""Games that an edited script plays through its own make_env, as registered Gymnasium ids."""
+"""Environments that a script plays through its own make_env, as registered Gymnasium ids."""
 
-import signal
 from types import SimpleNamespace
 
+import ale_py
 import gymnasium as gym
+import numpy as np
 from ale_py.env import AtariEnv
-from delayed_reward_env import make_screen
 
 FRAMES_PER_STEP = 4
 EPISODE_STEPS = 4
 
 
-class CueGame(gym.Env):
+class CueEnv(gym.Env):
     """A task with known Q-values, behind the interface that the Atari wrappers use.
 
     The first screen shows whether action 1 or 2 is correct. The next screens show whether the
     choice was correct. If so, the episode's last step has a reward of 1. No later action has an
     effect, so exploration adds neither bias nor variance to n-step returns.
+
+    A checkpoint does not hold its game in progress, so exact resumes need the real emulator.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 60}
@@ -31,7 +33,10 @@ class CueGame(gym.Env):
         return ["NOOP", "LEFT", "RIGHT"]
 
     def clone_state(self, include_rng=False):
-        return SimpleNamespace()  # runs on this game write checkpoints, but never resume
+        return ale_py.ALEState()
+
+    def restore_state(self, state):
+        pass
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
@@ -50,36 +55,32 @@ class CueGame(gym.Env):
         return make_outcome_screen(self.is_correct), reward, terminated, False, {}
 
 
-def make_cue_screen(cue):
-    return make_screen(cue)
+def make_cue_screen(band_index):
+    screen = np.zeros((84, 84), np.uint8)
+    screen[21 * band_index : 21 * band_index + 21] = 255
+    return screen
 
 
 def make_outcome_screen(is_correct):
-    return make_screen(2 + is_correct)
+    return make_cue_screen(2 + is_correct)
 
 
-class InterruptingGame(AtariEnv):
-    """The real emulator, with frequent rewards. It presses Ctrl-C at interrupt_frame."""
-
-    frame_count = 0  # summed over all instances
-    interrupt_frame = None
+class FrequentRewardEnv(AtariEnv):
+    """The real emulator, with an additional reward every third step."""
 
     def step(self, action):
-        InterruptingGame.frame_count += 1
-        if self.frame_count == self.interrupt_frame:
-            signal.raise_signal(signal.SIGINT)
         obs, reward, terminated, truncated, info = super().step(action)
         reward += float(info["episode_frame_number"] % 12 == 0)
         return obs, reward, terminated, truncated, info
 
 
-CUE_GAME_ID = "CueNoFrameskip-v0"
-gym.register(CUE_GAME_ID, CueGame, kwargs={"game": "cue"})
+CUE_ID = "CueNoFrameskip-v0"
+gym.register(CUE_ID, CueEnv, kwargs={"game": "cue"})
 
 # With this time limit, even a small replay buffer holds both lost lives and time-outs.
 SHORT_BREAKOUT_ID = "ShortBreakoutNoFrameskip-v0"
 gym.register(
     SHORT_BREAKOUT_ID,
-    InterruptingGame,
+    FrequentRewardEnv,
     kwargs=gym.spec("BreakoutNoFrameskip-v4").kwargs | {"max_num_frames_per_episode": 160},
 )
