@@ -51,7 +51,7 @@ import pydantic
 import torch
 import tyro
 from stable_baselines3.common import atari_wrappers
-from torch import Tensor, nn
+from torch import Tensor, nn, optim
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -170,11 +170,7 @@ def double_q_target(
 
 
 def update_network(
-    online: nn.Module,
-    target: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    batch: tuple[Tensor, ...],
-    args: Args,
+    online: nn.Module, target: nn.Module, optimizer: optim.Optimizer, batch: tuple, args: Args
 ) -> dict[str, Tensor]:
     """Take one gradient step on the loss (y - Q_online(s, a))^2, and return metrics to log."""
     obs, action, reward, terminated, next_obs = batch
@@ -303,7 +299,7 @@ class ReplayBuffer:
 
     def get_saved_arrays(self) -> list[np.ndarray]:
         """The views that a stopped run saves, and that a resumed run reads back into."""
-        arrays = [self.frames, self.history_length, self.actions, self.rewards]
+        arrays: list = [self.frames, self.history_length, self.actions, self.rewards]
         arrays += [self.terminated, self.truncated]
         return [array[: self.write_count] for array in arrays]
 
@@ -369,20 +365,17 @@ class TrainingState:
         self.online = make_network(args, int(envs.single_action_space.n)).to(self.device)
         self.target = copy.deepcopy(self.online)
         weights = self.online.parameters()
-        self.optimizer = torch.optim.Adam(weights, args.learning_rate, eps=1e-5, fused=True)
+        self.optimizer = optim.Adam(weights, args.learning_rate, eps=1e-5, fused=True)
         self.replay = ReplayBuffer(min(args.buffer_size, args.total_timesteps), args.num_envs)
         self.step = 0
-        self.next_learning_step = get_warmup_steps(args) + 1
+        self.warmup_steps = max(args.learning_starts, 3 * args.num_envs)  # sampling needs 3 rows
+        self.next_learning_step = self.warmup_steps + 1
         self.exploration_steps = get_exploration_fraction(args) * args.total_timesteps
         self.scores: list[float] = []  # of every finished game
 
 
 def get_device(args: Args) -> torch.device:
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-
-
-def get_warmup_steps(args: Args) -> int:
-    return max(args.learning_starts, 3 * args.num_envs)  # sampling needs 3 steps of each env
 
 
 def get_exploration_fraction(args: Args) -> float:
@@ -438,38 +431,35 @@ def train(args: Args) -> QNetwork:
     required_gb = estimate_memory_gb(args)
     has_memory = required_gb < psutil.virtual_memory().available / 1e9
     require(has_memory, f"this run needs {required_gb:.1f} GB of free memory. Lower --buffer-size.")
+    with open_run_dir(args) as run_dir, open_envs(args) as envs:
+        state = TrainingState(args, envs)
+        if args.precision == "bf16":
+            enable_bf16(state.device, state.online, state.target)
+        if args.resume:
+            load_checkpoint(run_dir, state)
+        save_checkpoint(run_dir, args, state, with_replay=False)  # any logged run can resume
+        update = GraphedUpdate() if args.cuda_graphs and state.device.type == "cuda" else None
 
-    with open_run_dir(args) as run_dir, ExitStack() as stack:
-        # Ctrl-C takes effect at the end of this block, once the run is saved.
-        with defer_stop_signals() as stop_signals, open_envs(args) as envs:
-            state = TrainingState(args, envs)
-            if args.precision == "bf16":
-                enable_bf16(state.device, state.online, state.target)
-            if args.resume:
-                load_checkpoint(run_dir, state)
-            save_checkpoint(run_dir, args, state, with_replay=False)  # any logged run can resume
-            logger = stack.enter_context(Logger(run_dir, args, state))
+        with Logger(run_dir, args, state) as logger:
             if state.replay.write_count == 0 and 0 < state.step < args.total_timesteps:
-                refill_replay(args, state, stop_signals)
+                refill_replay(args, state)
                 logger.writer.add_scalar("charts/replay_refill", 1, state.step)
                 logger.bar.unpause()  # keeps the refill out of charts/SPS
-
-            update = GraphedUpdate() if args.cuda_graphs and state.device.type == "cuda" else None
-            for games, metrics in run_training_loop(args, state, update):
-                logger.log_step(games, metrics)
-                if is_period_elapsed(args, state.step, args.snapshot_frequency):
-                    save_model(run_dir / f"model-{state.step}.pt", args, state)
-                if is_period_elapsed(args, state.step, args.checkpoint_frequency):
-                    logger.writer.flush()
-                    save_checkpoint(run_dir, args, state, with_replay=False)
-                if stop_signals:
-                    break
-            logger.bar.close()
-            logger.writer.flush()
-            save_checkpoint(run_dir, args, state, with_replay=state.step < args.total_timesteps)
-
-        for step, score in enumerate(evaluate(state.online, args, run_dir), state.step + 1):
-            logger.writer.add_scalar("eval/episodic_return", score, step)
+            # Ctrl-C takes effect at the end of this block, once the run is saved.
+            with defer_stop_signals() as stop_signals, logger.bar:
+                for games, metrics in run_training_loop(args, state, update):
+                    logger.log_step(games, metrics)
+                    if is_period_elapsed(args, state.step, args.snapshot_frequency):
+                        save_model(run_dir / f"model-{state.step}.pt", args, state)
+                    if is_period_elapsed(args, state.step, args.checkpoint_frequency):
+                        logger.writer.flush()
+                        save_checkpoint(run_dir, args, state, with_replay=False)
+                    if stop_signals:
+                        break
+                logger.writer.flush()
+                save_checkpoint(run_dir, args, state, with_replay=state.step < args.total_timesteps)
+            for step, score in enumerate(evaluate(state.online, args, run_dir), state.step + 1):
+                logger.writer.add_scalar("eval/episodic_return", score, step)
     return state.online
 
 
@@ -534,16 +524,16 @@ class VideoRecorder(gym.Wrapper):
 
 @contextmanager
 def open_envs(args: Args) -> Iterator[Any]:
-    # Workers inherit defer_stop_signals' handlers, so after Ctrl-C they still serve the checkpoint.
-    envs = make_envs(args, GameState)
-    try:
-        yield envs
-    except (EOFError, ConnectionError) as error:
-        raise OSError("an emulator process died. Use --resume to continue.") from error
-    finally:  # envs.close() would block if a worker had died
-        envs.closed = True
-        for worker in getattr(envs, "processes", []):
-            worker.kill()
+    with ExitStack() as stack:
+        with defer_stop_signals():  # workers inherit the handlers, and so outlive Ctrl-C
+            envs = make_envs(args, GameState)
+            stack.callback(setattr, envs, "closed", True)  # close() would block on a dead worker
+            for worker in getattr(envs, "processes", []):
+                stack.callback(worker.kill)
+        try:
+            yield envs
+        except (EOFError, ConnectionError) as error:
+            raise OSError("an emulator process died. Use --resume to continue.") from error
 
 
 def enable_bf16(device: torch.device, *networks: nn.Module) -> None:
@@ -592,18 +582,17 @@ class GraphedUpdate:
         return self.losses
 
 
-# Logged with the settings, so that the plot never averages runs of different code.
-SCRIPT_HASH = f"{zlib.crc32(SCRIPT_PATH.read_text('utf-8').encode()):08x}" if SCRIPT_PATH else ""
-
-
 class Logger(ExitStack):
     """Writes the TensorBoard log and shows the progress. Its `with` block closes the log."""
+
+    # Read on import, before any later edit. Its hash keeps the plot from averaging different code.
+    SOURCE = SCRIPT_PATH.read_text("utf-8") if SCRIPT_PATH else ""
 
     def __init__(self, run_dir: Path, args: Args, state: TrainingState) -> None:
         super().__init__()
         self.args = args
         self.state = state
-        settings = get_settings(args) | {"script_hash": SCRIPT_HASH}
+        settings = get_settings(args) | {"script_hash": f"{zlib.crc32(self.SOURCE.encode()):08x}"}
         if args.track:
             import wandb
 
@@ -615,7 +604,7 @@ class Logger(ExitStack):
         rows = "".join(f"\n|{name}|{value}|" for name, value in settings.items())
         self.writer.add_text("hyperparameters", "|param|value|\n|-|-|" + rows)
 
-        if get_warmup_steps(args) >= args.total_timesteps:
+        if state.warmup_steps >= args.total_timesteps:
             print("The run ends within --learning-starts: no learning will happen.")
         if "Enduro" in args.env_id and not any(state.scores):
             print("Enduro's score stays 0 for about 400,000 steps, until epsilon is low.")
@@ -698,7 +687,7 @@ def save_checkpoint(run_dir: Path, args: Args, state: TrainingState, with_replay
         "replay_count": state.replay.write_count,
         "replay_checksum": compute_checksum(state.replay) if has_replay else None,
     }
-    write_torch_file(run_dir / "checkpoint.pt", checkpoint)
+    write_atomically(run_dir / "checkpoint.pt", checkpoint)
     if args.save_model:
         save_model(run_dir / "model.pt", args, state)
     for path in run_dir.iterdir():
@@ -706,7 +695,7 @@ def save_checkpoint(run_dir: Path, args: Args, state: TrainingState, with_replay
             path.unlink()
     if with_replay:  # last, so that a full disk cannot cost the weights
         write_atomically(replay_path, state.replay.get_saved_arrays())
-        print(f"Stopped at step {state.step:,}. To resume: --resume {shlex.quote(str(run_dir))}")
+        tqdm.write(f"Stopped at step {state.step:,}. Use --resume {shlex.quote(str(run_dir))}")
 
 
 def load_checkpoint(run_dir: Path, state: TrainingState) -> None:
@@ -727,8 +716,7 @@ def load_checkpoint(run_dir: Path, state: TrainingState) -> None:
     state.exploration_steps = checkpoint["exploration_steps"]  # extending a run does not change it
     state.scores = checkpoint["scores"]
 
-    path = run_dir / f"replay-{state.step}.bin"
-    if path.exists():  # a crashed or finished run has none
+    if (path := run_dir / f"replay-{state.step}.bin").exists():  # a crashed run has none
         state.replay.write_count = checkpoint["replay_count"]
         arrays = state.replay.get_saved_arrays()
         with path.open("rb") as file:  # in place: a copy would double the memory
@@ -744,9 +732,9 @@ def compute_checksum(replay: ReplayBuffer) -> int:
     return checksum
 
 
-def refill_replay(args: Args, state: TrainingState, stop_signals: list[int]) -> None:
+def refill_replay(args: Args, state: TrainingState) -> None:
     """Play the warm-up again, with the saved policy. These steps are neither counted nor logged."""
-    step_count = min(get_warmup_steps(args), state.step)
+    step_count = min(state.warmup_steps, state.step)
     tqdm.write(f"Refilling the replay buffer with {step_count:,} steps.")
     epsilon = compute_epsilon(args.start_e, args.end_e, state.exploration_steps, state.step)
     warmup_args = replace(args, total_timesteps=step_count, start_e=epsilon, end_e=epsilon)
@@ -756,7 +744,7 @@ def refill_replay(args: Args, state: TrainingState, stop_signals: list[int]) -> 
     warmup_state.scores = []
     game_states = state.envs.get_attr("game_state")
     for _ in run_training_loop(warmup_args, warmup_state):
-        exit_on_signal(stop_signals)  # there is nothing new to save
+        pass
     state.envs.set_attr("game_state", game_states)
     row = (state.replay.write_count - 1) % state.replay.row_count
     state.replay.truncated[row] = ~state.replay.terminated[row]  # the next row is another game
@@ -773,7 +761,7 @@ def save_model(path: Path, args: Args, state: TrainingState) -> None:
     weights = {name: value.cpu().contiguous() for name, value in state.online.state_dict().items()}
     _, probe_q = restore_network(path, weights, args)
     metadata = get_settings(args) | {"step": state.step, "probe_q": probe_q.tolist()}
-    write_torch_file(path, weights)
+    write_atomically(path, weights)
     write_atomically(path.with_suffix(".json"), [json.dumps(metadata).encode()])
 
 
@@ -831,27 +819,21 @@ def read_torch_file(path: Path) -> dict[str, Any]:
     raise InputError(f"{path} is corrupt, or was not saved by this script.")
 
 
-def write_torch_file(path: Path, content: dict[str, Any]) -> None:
-    buffer = io.BytesIO()  # given a path, torch.save reports a full disk as a RuntimeError
-    torch.save(content, buffer)
-    write_atomically(path, [buffer.getbuffer()])
-
-
-def write_atomically(path: Path, chunks: list[Any]) -> None:
-    """Write to a temporary file and rename it, so that a crash leaves the old file intact."""
+def write_atomically(path: Path, content: dict[str, Any] | list[Any]) -> None:
+    """Save a dict with torch, or a list of raw buffers. A crash leaves the old file intact."""
+    if isinstance(content, dict):
+        buffer = io.BytesIO()  # given a file, torch.save reports a full disk as a RuntimeError
+        torch.save(content, buffer)
+        content = [buffer.getbuffer()]
     temporary_path = path.with_name(path.name + ".partial")
     try:
         with temporary_path.open("wb") as file:
-            file.writelines(chunks)
+            file.writelines(content)
             file.flush()
             os.fsync(file.fileno())
         temporary_path.replace(path)
-    except OSError as error:
+    finally:
         temporary_path.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from None
-
-
-RUN_FILE_NAME = r"checkpoint\.pt|model(-\d+)?\.(pt|json)|replay-\d+\.bin|events\.out\.tfevents\..*"
 
 
 @contextmanager
@@ -865,7 +847,8 @@ def open_run_dir(args: Args) -> Iterator[Path]:
             stack.enter_context(filelock.FileLock(run_dir / ".lock", 0, fallback_to_soft=False))
         except OSError as error:  # any error but a timeout means a file system without locks
             require(not isinstance(error, filelock.Timeout), f"another run holds {run_dir}/.lock.")
-        paths = [path for path in run_dir.iterdir() if re.fullmatch(RUN_FILE_NAME, path.name)]
+        pattern = r"checkpoint\.pt|model(-\d+)?\.(pt|json)|replay-\d+\.bin|events\.out\..*"
+        paths = [path for path in run_dir.iterdir() if re.fullmatch(pattern, path.name)]
         if paths and not args.resume:
             # A run that crashed before it saved any progress starts again.
             is_empty = run_dir / "checkpoint.pt" in paths and read_checkpoint(run_dir)["step"] == 0
@@ -889,13 +872,10 @@ def defer_stop_signals() -> Iterator[list[int]]:
             previous_handler = signal.signal(number, lambda number, _: received.append(number))
             stack.callback(signal.signal, number, previous_handler)
         yield received
-    exit_on_signal(received)
-
-
-def exit_on_signal(stop_signals: list[int]) -> None:
-    if stop_signals:  # 128 + the signal's number is the shell's exit status
-        is_ctrl_c = signal.SIGINT in stop_signals
-        raise KeyboardInterrupt if is_ctrl_c else SystemExit(128 + stop_signals[0])
+    if signal.SIGINT in received:
+        raise KeyboardInterrupt
+    if received:
+        sys.exit(128 + received[0])  # the shell's exit status for a signal
 
 
 class InputError(ValueError):
@@ -985,7 +965,7 @@ def select_env_id(model_path: Path, env_id: str) -> str:
     """Return env_id, which must be an id of the model's environment. "" means the model's id."""
     model_env_id = read_model_metadata(model_path).get("env_id", env_id)
     env_id = env_id or model_env_id
-    get_env_dimensions(env_id)
+    get_env_dimensions(env_id)  # validates the id
     is_same = gym.spec(env_id).kwargs.get("game") == gym.spec(model_env_id).kwargs.get("game")
     require(is_same, f"{model_path} was trained on {model_env_id}, but --env-id is {env_id}.")
     return env_id
@@ -994,7 +974,6 @@ def select_env_id(model_path: Path, env_id: str) -> str:
 def evaluate_file(path: Path, args: Args) -> list[float]:
     network = load_model(path, args).to(get_device(args))
     args = validate_args(replace(args, env_id=select_env_id(path, args.env_id), evaluate=None))
-    require(args.eval_episodes, "--eval-episodes must be at least 1 with --evaluate.")
     if args.precision == "bf16":
         enable_bf16(get_device(args), network)
     return evaluate(network, args, args.run_dir or path.parent)

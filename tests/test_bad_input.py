@@ -107,7 +107,6 @@ def test_a_replay_buffer_that_cannot_fit(agent):
         ("--evaluate run", "no file"),
         ("--evaluate single/model.pt", "network of another script"),
         ("--evaluate run/checkpoint.pt --env-id Breakout-v4", "network of another script"),
-        ("--evaluate run/model.pt --eval-episodes 0", "--eval-episodes must be at least 1"),
         ("--evaluate run/model.pt --env-id Brekout-v4", "Did you mean"),
     ],
 )

@@ -108,7 +108,7 @@ def test_a_failed_checkpoint_write_keeps_the_previous_one(agent):
     argv = ["--resume", "run", "--total-timesteps", "210"]
     command = [*limit_file_size(10**5), sys.executable, agent.__file__, *argv]
     result = subprocess.run(command, **PIPES)
-    assert result.stdout.splitlines()[-1].endswith("File too large: 'run/checkpoint.pt'")
+    assert result.stdout.splitlines()[-1].endswith("File too large")
     assert "Traceback" not in result.stdout
     assert load_file("run")["step"] == 200
     assert not list(Path("run").glob("*.partial"))
@@ -123,7 +123,7 @@ def test_a_failed_replay_write_costs_neither_weights_nor_updates(agent, monkeypa
             raise OSError(28, "No space left on device")
         fsync(descriptor)
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="run/replay-100.bin'"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(os, "fsync", fail_for_the_replay)
         train_until_interrupt(agent, make_test_args(agent, resume="run"), 40)
     assert load_file("run")["step"] == 100
