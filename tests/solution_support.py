@@ -6,15 +6,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from support import ROOT, import_file
+from support import ROOT, import_file, shrink_network
 
 
 def apply_solution(name, output_directory):
-    """Run the documented command on a copy of the dueling script, and import the result."""
-    shutil.copy(ROOT / "dueling_ddqn_atari.py", output_directory)
+    """Run the documented command on copies of the scripts, and import the result."""
+    for script_path in ROOT.glob("*ddqn_atari.py"):
+        shutil.copy(script_path, output_directory)
     patch_path = ROOT / "docs" / "solutions" / f"{name}.patch"
     subprocess.run(["git", "apply", patch_path], cwd=output_directory, check=True)
     return import_file(Path(output_directory, f"{name}.py"))
+
+
+def import_small_solution(name, output_directory):
+    path = Path(apply_solution(name, output_directory).__file__)
+    path.write_text(shrink_network(path.read_text("utf-8")), "utf-8")
+    return import_file(path, f"small_{name}")
+
+
+def make_one_pixel_replay(solution, size, num_envs):
+    replay = solution.ReplayBuffer(size, num_envs)
+    replay.frames = np.zeros(replay.actions.shape, np.int64)
+    return replay
 
 
 class Step(NamedTuple):
@@ -45,7 +58,7 @@ def make_random_replay(solution, seed):
     num_envs = rng.integers(1, 4)
     stored_step_count = rng.integers(2, 10)
     step_count = rng.integers(2, 40)
-    replay = solution.ReplayBuffer(stored_step_count * num_envs, num_envs, (), np.int64)
+    replay = make_one_pixel_replay(solution, stored_step_count * num_envs, num_envs)
     histories = [generate_steps(rng, step_count, env_index) for env_index in range(num_envs)]
     for row in zip(*histories, strict=True):
         replay.add(*map(np.array, zip(*row, strict=True)))

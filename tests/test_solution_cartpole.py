@@ -3,7 +3,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
-from plot_support import get_legends, load_runs
+from plot_support import get_legends
 from solution_support import apply_solution
 from support import have_same_weights, load_file, make_test_args, train_until_interrupt
 
@@ -13,11 +13,12 @@ def solution(tmp_path_factory):
     return apply_solution("cartpole", tmp_path_factory.mktemp("cartpole"))
 
 
+@pytest.mark.slow
 def test_the_default_run_learns_and_can_be_evaluated_and_plotted(solution):
     solution.main(["--run-dir", "run", "--no-cuda"])
     scores = solution.evaluate_file(Path("run/model.pt"), solution.Args(cuda=False))
     assert np.mean(scores) > 100  # random actions score about 22
-    (legend_entry,) = get_legends(load_runs("run"))["CartPole-v1"]
+    (legend_entry,) = get_legends("run")["CartPole-v1"]
     assert "cartpole" in legend_entry
 
 

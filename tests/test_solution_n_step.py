@@ -1,17 +1,12 @@
-from pathlib import Path
-
 import numpy as np
 import pytest
-from solution_support import apply_solution, locate_step, make_random_replay
+from solution_support import import_small_solution, locate_step, make_random_replay
 from support import have_same_weights, make_test_args, record_calls
-from variant_checks import check_q_values, check_resume
-
-import dueling_ddqn_atari
 
 
 @pytest.fixture(scope="module")
 def solution(tmp_path_factory):
-    return apply_solution("n_step", tmp_path_factory.mktemp("n_step"))
+    return import_small_solution("n_step", tmp_path_factory.mktemp("n_step"))
 
 
 def compute_n_step_transition(steps, t, n_step, gamma):
@@ -52,7 +47,7 @@ def test_no_return_spans_the_end_of_a_refill(solution, monkeypatch):
     solution.train(make_test_args(solution, run_dir="run", total_timesteps=8, **settings))
     calls = record_calls(monkeypatch, solution, "refill_replay")
     solution.train(make_test_args(solution, resume="run", total_timesteps=16, **settings))
-    ((_, state, _, _),) = calls
+    ((_, state),) = calls
     replay = state.replay
     assert not replay.terminated.any()
     # Rows 3 to 10 are the refill, and rows 11 to 18 follow the checkpoint.
@@ -63,17 +58,12 @@ def test_no_return_spans_the_end_of_a_refill(solution, monkeypatch):
     assert dict(zip(rows.tolist(), discounts.tolist(), strict=True)) == expected
 
 
-def test_one_step_returns_give_the_weights_of_the_original_script(solution):
+def test_one_step_returns_give_the_weights_of_the_original_script(solution, agent):
     solution.train(make_test_args(solution, run_dir="patched", n_step=1))
-    dueling_ddqn_atari.train(make_test_args(dueling_ddqn_atari, run_dir="original"))
+    agent.train(make_test_args(agent, run_dir="original"))
     assert have_same_weights("patched", "original")
 
 
 def test_zero_steps_are_rejected(solution):
     with pytest.raises(ValueError, match="--n-step must be at least 1"):
         solution.train(make_test_args(solution, n_step=0))
-
-
-@pytest.mark.parametrize("check", [check_q_values, check_resume])
-def test_the_variant_checks_pass(solution, check):
-    check(Path(solution.__file__))

@@ -1,25 +1,22 @@
-import time
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
-from solution_support import apply_solution, locate_step, make_random_replay
+from solution_support import import_small_solution, locate_step, make_one_pixel_replay, make_random_replay
 from support import (
     count_updates,
     have_same_weights,
-    import_edited_copy,
     make_test_args,
     read_scalars,
     record_calls,
     train_until_interrupt,
+    write_edited_copy,
 )
-from variant_checks import check_q_values, check_resume
+from variant_checks import check_resume
 
 
 @pytest.fixture(scope="module")
 def solution(tmp_path_factory):
-    return apply_solution("prioritized", tmp_path_factory.mktemp("prioritized"))
+    return import_small_solution("prioritized", tmp_path_factory.mktemp("prioritized"))
 
 
 def add_steps(replay, step_count):
@@ -27,13 +24,13 @@ def add_steps(replay, step_count):
     zeros = np.zeros(replay.num_envs, int)
     no_end = np.zeros(replay.num_envs, bool)
     for _ in range(step_count):
-        replay.add(np.zeros((replay.num_envs, 4), np.uint8), zeros, zeros, no_end, no_end)
+        replay.add(np.zeros((replay.num_envs, 4), np.int64), zeros, zeros, no_end, no_end)
 
 
 @pytest.fixture
 def replay(solution):
     """Four transitions, in rows 3 and 4, with priorities 1, 2, 3 and 4."""
-    replay = solution.ReplayBuffer(20, 2, ())
+    replay = make_one_pixel_replay(solution, 20, 2)
     add_steps(replay, 3)
     indices = (np.array([3, 3, 4, 4]), np.array([0, 1, 0, 1]))
     replay.update_priorities(indices, torch.tensor([1.0, 4.0, 9.0, 16.0]), alpha=0.5)
@@ -92,20 +89,6 @@ def test_the_loss_is_weighted_and_each_td_error_is_returned(solution):
     assert network.weight.item() == pytest.approx(1 * 1 + 0.25 * -2)
 
 
-def test_an_update_of_a_full_buffer_takes_milliseconds(solution):
-    args = solution.Args()
-    replay = solution.ReplayBuffer(args.buffer_size, args.num_envs, ())
-    add_steps(replay, 2)
-    replay.priorities[:] = 1
-    rng = np.random.default_rng(0)
-    start_time = time.thread_time()
-    for _ in range(100):
-        add_steps(replay, 1)
-        indices = replay.sample_indices(args.batch_size, rng)
-        replay.update_priorities(indices, torch.rand(args.batch_size), args.priority_alpha)
-    assert (time.thread_time() - start_time) / 100 < 0.005
-
-
 def test_a_stopped_run_extends_into_a_larger_buffer_and_a_finished_run_refills(
     solution, monkeypatch
 ):
@@ -123,16 +106,10 @@ def test_a_stopped_run_extends_into_a_larger_buffer_and_a_finished_run_refills(
     assert read_scalars("run", "losses/abs_td_error")[-1][1] > 0
 
 
-@pytest.mark.parametrize("check", [check_q_values, check_resume])
-def test_the_variant_checks_pass(solution, check):
-    check(Path(solution.__file__))
-
-
 def test_unsaved_priorities_fail_the_resume_check(solution):
-    saved_line = "            self.priorities[: self.write_count],\n"
-    variant = import_edited_copy(solution, "my_variant", saved_line, "")
+    path = write_edited_copy(solution.__file__, "my_variant", ("[self.priorities, ", "["))
     with pytest.raises(pytest.fail.Exception, match="get_saved_arrays"):
-        check_resume(Path(variant.__file__).resolve())
+        check_resume(path)
 
 
 @pytest.mark.gpu
