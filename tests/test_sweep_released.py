@@ -1,35 +1,51 @@
-"""A study directory that the released commit wrote."""
+"""A study that the sweep of an earlier commit started."""
 
+import io
 import subprocess
 import sys
-from pathlib import Path
+import tarfile
 
 import pytest
 import sweep
-from support import ROOT, load_file, make_test_argv
-from sweep_support import STUDY_DIR, get_failure_message, get_run_dir, make_sweep_argv
-from test_released import RELEASED_COMMIT
+from support import ROOT, load_file, make_test_argv, wait_until
+from sweep_support import STUDY_DIR, get_run_dir, read_games_column
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="sends SIGTERM")]
+EARLIER_COMMIT = "ce658d0"
 
 
-def test_a_released_run_is_skipped_and_extended_but_its_script_is_refused(capsys):
-    command = ["git", "-C", ROOT, "show", f"{RELEASED_COMMIT}:ddqn_atari.py"]
+def make_argv(total_timesteps, *seeds):
+    settings = dict(total_timesteps=total_timesteps, train_frequency=500, end_e=1, parallel=1)
+    return [*make_test_argv(study_dir=STUDY_DIR, agents="ddqn", **settings), "--seeds", *seeds]
+
+
+def test_an_earlier_study_resumes_after_an_update_of_the_checkout(tmp_path):
+    command = ["git", "-C", ROOT, "archive", EARLIER_COMMIT, "ddqn_atari.py", "tools"]
     result = subprocess.run(command, capture_output=True)
     if result.returncode != 0:
-        pytest.skip(f"needs a git clone that includes commit {RELEASED_COMMIT}")
-    Path("released.py").write_bytes(result.stdout)
-    assert "Apply your edit to a copy of" in get_failure_message(["--agents", "released.py"])
+        pytest.skip(f"needs a git clone that includes commit {EARLIER_COMMIT}")
+    with tarfile.open(fileobj=io.BytesIO(result.stdout)) as archive:
+        archive.extractall("earlier", filter="data")
+    run_dirs = [get_run_dir("ddqn", seed) for seed in (1, 2, 3)]
+    command = [sys.executable, "earlier/tools/sweep.py", *make_argv(3000, "1", "2")]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_until(lambda: any(run_dirs[1].glob("events.*")))
+        finally:
+            process.terminate()
+    assert load_file(run_dirs[0])["step"] == 3000
+    assert load_file(run_dirs[1])["step"] < 3000
 
-    run_dir = get_run_dir("ddqn")
-    settings = dict(total_timesteps=1000, train_frequency=500, end_e=1, eval_episodes=1)
-    argv = make_test_argv(run_dir=run_dir, **settings)
-    subprocess.run([sys.executable, "released.py", *argv], check=True)
+    sweep.main(make_argv(3000, "1", "2", "3"))
+    earlier_source = (tmp_path / "earlier/ddqn_atari.py").read_bytes()
+    for run_dir in run_dirs:
+        assert load_file(run_dir)["step"] == 3000
+        assert (run_dir / "ddqn_atari.py").read_bytes() == earlier_source
+    assert read_games_column("algorithm") == {"Double DQN"}
+    assert read_games_column("seed") == {"1", "2", "3"}
 
-    sweep.main(make_sweep_argv(agents="ddqn", **settings))
-    output = capsys.readouterr().out
-    assert "1 finished" in output
-    assert "has no copy of its script" in output
-    assert not (run_dir / "output.log").exists()
-
-    sweep.main(make_sweep_argv(agents="ddqn", **settings | dict(total_timesteps=1200)))
-    assert load_file(run_dir)["step"] == 1200
-    assert "| Double DQN | 1† |" in (STUDY_DIR / "table.md").read_text("utf-8")
+    for run_dir in run_dirs:
+        (run_dir / "ddqn_atari.py").unlink()
+    sweep.main(make_argv(3200, "1"))
+    assert load_file(run_dirs[0])["step"] == 3200
+    assert (run_dirs[0] / "ddqn_atari.py").read_bytes() == (ROOT / "ddqn_atari.py").read_bytes()

@@ -1,36 +1,44 @@
-"""Whole studies on a real one-node Slurm."""
+"""Studies on a real one-node Slurm."""
 
 import shlex
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sweep
+import sweep_slurm
 from slurm import get_job_states, run_command, start_cluster
-from support import load_file, wait_until
+from support import load_file, make_test_argv, wait_until
 from sweep_support import (
     STUDY_DIR,
-    count_starts,
     get_failure_message,
     get_run_dir,
-    has_replay,
-    is_training,
-    make_sweep_argv,
+    hold_runs,
+    make_stub_argv,
     make_sweep_command,
+    read_starts,
     start_sweep,
+    wait_for_start,
+    write_stub,
 )
 
-SINGLE_DIR = get_run_dir("ddqn")
-DUELING_DIR = get_run_dir("dueling")
+pytestmark = pytest.mark.slow
+SLURM_FLAGS = "--partition test --cpus 1"
+FIRST_DIR = get_run_dir(seed=1)
+SECOND_DIR = get_run_dir(seed=2)
 
 
 @pytest.fixture(autouse=True)
 def cluster(monkeypatch):
+    monkeypatch.setattr(sweep_slurm, "POLL_SECONDS", 0.5)
+    monkeypatch.setattr(sweep, "write_report", lambda study_dir: True)  # a stub logs no games
+    write_stub()
     with start_cluster(monkeypatch):
         yield
 
 
-def read_job_id(run_dir):
-    return (run_dir / "slurm-job-id").read_text()
+def read_job_ids(run_dir):
+    return sorted(path.name.partition("_")[0] for path in run_dir.glob("slurm/*_submission.sh"))
 
 
 def shorten_requeue_delay(job_id):
@@ -39,64 +47,64 @@ def shorten_requeue_delay(job_id):
 
 
 def test_an_unknown_partition_is_named():
-    message = get_failure_message(make_sweep_argv(partition="nowhere", cpus=1))
+    message = get_failure_message(make_stub_argv("--partition nowhere"))
     assert "invalid partition specified: nowhere" in message
 
 
 def test_a_warned_job_is_requeued_and_a_cancelled_job_is_submitted_again():
-    argv = make_sweep_argv(partition="test", cpus=1, total_timesteps=8000)
-    with start_sweep(argv) as process:
-        wait_until(lambda: is_training(SINGLE_DIR) and is_training(DUELING_DIR))
-        warned_id = read_job_id(SINGLE_DIR)
-        cancelled_id = read_job_id(DUELING_DIR)
+    argv = make_stub_argv(f"{SLURM_FLAGS} --seeds 1 2")
+    with hold_runs(), start_sweep(argv) as process:
+        wait_for_start(FIRST_DIR, SECOND_DIR)
+        (warned_id,) = read_job_ids(FIRST_DIR)
+        (cancelled_id,) = read_job_ids(SECOND_DIR)
         process.terminate()
+        assert f"scancel {warned_id} {cancelled_id}" in process.communicate(timeout=60)[0]
         run_command("scancel", "--signal=USR2", warned_id)
         run_command("scancel", cancelled_id)
-        output, _ = process.communicate(timeout=60)
-    assert "The jobs continue" in output
-    wait_until(lambda: get_job_states() == {warned_id: "PENDING"})
-    assert has_replay(SINGLE_DIR)
-    assert has_replay(DUELING_DIR)
+        wait_until(lambda: get_job_states() == {warned_id: "PENDING"})
+    assert (FIRST_DIR / "saved").exists()
+    assert (SECOND_DIR / "saved").exists()
 
     shorten_requeue_delay(warned_id)
     sweep.main(argv)
-    assert read_job_id(SINGLE_DIR) == warned_id
-    assert read_job_id(DUELING_DIR) != cancelled_id
-    for run_dir in (SINGLE_DIR, DUELING_DIR):
-        assert load_file(run_dir)["step"] == 8000
-        assert count_starts(run_dir) == 2
-    assert (STUDY_DIR / "curves.png").exists()
+    assert read_job_ids(FIRST_DIR) == [warned_id]
+    assert len(read_job_ids(SECOND_DIR)) == 2
+    for run_dir in (FIRST_DIR, SECOND_DIR):
+        assert [start["argv"][0] for start in read_starts(run_dir)] == ["--run-dir", "--resume"]
 
 
 def test_a_job_preempted_with_a_grace_time_saves_and_is_requeued():
-    argv = make_sweep_argv(partition="test", cpus=1, agents="ddqn", total_timesteps=8000)
-    with start_sweep(argv) as process:
-        wait_until(lambda: is_training(SINGLE_DIR))
-        job_id = read_job_id(SINGLE_DIR)
-        run_command("sbatch", "--partition=urgent", "--cpus-per-task=4", "--wrap=true")
-        wait_until(lambda: get_job_states() == {job_id: "PENDING"}, timeout=60)
-        assert has_replay(SINGLE_DIR)
+    with ThreadPoolExecutor() as pool:
+        with hold_runs():
+            future = pool.submit(sweep.main, make_stub_argv(SLURM_FLAGS))
+            wait_for_start(FIRST_DIR)
+            (job_id,) = read_job_ids(FIRST_DIR)
+            run_command("sbatch", "--partition=urgent", "--cpus-per-task=4", "--wrap=true")
+            wait_until(lambda: get_job_states() == {job_id: "PENDING"}, timeout=60)
+        assert (FIRST_DIR / "saved").exists()
         shorten_requeue_delay(job_id)
-        assert process.wait(timeout=180) == 0
-    assert load_file(SINGLE_DIR)["step"] == 8000
-    assert count_starts(SINGLE_DIR) == 2
+        future.result(timeout=180)
+    assert len(read_starts(FIRST_DIR)) == 2
 
 
-def test_a_failed_job_is_not_requeued():
-    SINGLE_DIR.mkdir(parents=True)
-    (SINGLE_DIR / "model.pt").touch()  # the script refuses a directory that holds a run
-    message = get_failure_message(make_sweep_argv(partition="test", cpus=1, agents="ddqn"))
-    assert "already holds a run" in message
-    assert "JobState=FAILED" in run_command("scontrol", "show", "job", read_job_id(SINGLE_DIR))
+def test_parallel_limits_the_jobs_and_a_failed_job_is_not_requeued(capsys):
+    argv = make_stub_argv(f"{SLURM_FLAGS} --seeds 1 2 --parallel 1 --failing-seed 1")
+    assert "cannot write model.pt" in get_failure_message(argv)
+    (job_id,) = read_job_ids(FIRST_DIR)
+    assert "JobState=FAILED" in run_command("scontrol", "show", "job", job_id)
+    output = capsys.readouterr().out
+    assert output.index(f"job {job_id} failed") < output.index(f"{SECOND_DIR.name}: submitted")
+    assert "1 of 2 runs finished" in output
 
 
 def test_a_sweep_inside_a_job_passes_on_the_account_but_not_the_allocation():
-    argv = make_sweep_argv(partition="test", cpus=1, agents="ddqn", total_timesteps=1000)
-    sweep_command = shlex.join(map(str, make_sweep_command(argv)))
+    settings = dict(total_timesteps=1000, train_frequency=500, end_e=1, agents="ddqn")
+    argv = make_test_argv(study_dir=STUDY_DIR, **settings) + SLURM_FLAGS.split()
+    sweep_command = shlex.join(make_sweep_command(argv))
     allocation = ["--mem-per-cpu=1G", "--ntasks=2", "--array=7"]
     command = ["sbatch", *allocation, f"--wrap=SBATCH_ACCOUNT=my-lab {sweep_command}"]
     subprocess.run(command, check=True)
-    wait_until((STUDY_DIR / "table.md").exists, timeout=120)
-    assert load_file(SINGLE_DIR)["step"] == 1000
-    assert count_starts(SINGLE_DIR) == 1
-    assert "Account=my-lab" in run_command("scontrol", "show", "job", read_job_id(SINGLE_DIR))
+    wait_until((STUDY_DIR / "table.md").exists)
+    assert load_file(get_run_dir("ddqn"))["step"] == 1000
+    (job_id,) = read_job_ids(get_run_dir("ddqn"))
+    assert "Account=my-lab" in run_command("scontrol", "show", "job", job_id)
