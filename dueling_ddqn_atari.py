@@ -420,9 +420,7 @@ def run_training_loop(
         yield games, {"charts/epsilon": epsilon, **losses}
 
 
-# ==================================================================================================
-# Part 2: a run. It iterates over run_training_loop, and logs, saves and stops between its steps.
-# ==================================================================================================
+# ==== Part 2: a run. It drives run_training_loop, and logs, saves and stops between its steps. ====
 
 
 def train(args: Args) -> QNetwork:
@@ -443,7 +441,7 @@ def train(args: Args) -> QNetwork:
         with Logger(run_dir, args, state) as logger:
             if state.replay.write_count == 0 and 0 < state.step < args.total_timesteps:
                 refill_replay(args, state)
-                logger.writer.add_scalar("charts/replay_refill", 1, state.step)
+                logger.log_scalar("charts/replay_refill", 1, state.step)
                 logger.bar.unpause()  # keeps the refill out of charts/SPS
             # Ctrl-C takes effect at the end of this block, once the run is saved.
             with defer_stop_signals() as stop_signals, logger.bar:
@@ -452,14 +450,12 @@ def train(args: Args) -> QNetwork:
                     if is_period_elapsed(args, state.step, args.snapshot_frequency):
                         save_model(run_dir / f"model-{state.step}.pt", args, state)
                     if is_period_elapsed(args, state.step, args.checkpoint_frequency):
-                        logger.writer.flush()
                         save_checkpoint(run_dir, args, state, with_replay=False)
                     if stop_signals:
                         break
-                logger.writer.flush()
                 save_checkpoint(run_dir, args, state, with_replay=state.step < args.total_timesteps)
             for step, score in enumerate(evaluate(state.online, args, run_dir), state.step + 1):
-                logger.writer.add_scalar("eval/episodic_return", score, step)
+                logger.log_scalar("eval/episodic_return", score, step)
     return state.online
 
 
@@ -583,7 +579,7 @@ class GraphedUpdate:
 
 
 class Logger(ExitStack):
-    """Writes the TensorBoard log and shows the progress. Its `with` block closes the log."""
+    """Writes to TensorBoard and W&B, and shows the progress. Its `with` block closes the logs."""
 
     # Read on import, before any later edit. Its hash keeps the plot from averaging different code.
     SOURCE = SCRIPT_PATH.read_text("utf-8") if SCRIPT_PATH else ""
@@ -596,11 +592,10 @@ class Logger(ExitStack):
         if args.track:
             import wandb
 
-            options: dict = {"name": run_dir.name, "config": settings, "sync_tensorboard": True}
-            self.enter_context(wandb.init(args.wandb_entity, args.wandb_project_name, **options))
+            names = args.wandb_entity, args.wandb_project_name
+            self.wandb = self.enter_context(wandb.init(*names, name=run_dir.name, config=settings))
         # purge_step hides what a killed run logged after its last checkpoint.
-        self.writer = SummaryWriter(str(run_dir), purge_step=state.step + 1, flush_secs=10)
-        self.callback(self.writer.close)
+        self.writer = self.enter_context(SummaryWriter(str(run_dir), purge_step=state.step + 1))
         rows = "".join(f"\n|{name}|{value}|" for name, value in settings.items())
         self.writer.add_text("hyperparameters", "|param|value|\n|-|-|" + rows)
 
@@ -615,13 +610,20 @@ class Logger(ExitStack):
             unit=" steps",
             file=sys.stderr if sys.stderr.isatty() else io.StringIO(),  # a log file gets lines
             mininterval=0,
+            miniters=1,
             smoothing=1,  # the rate since the previous update
         )
 
+    def log_scalar(self, tag: str, value: Any, step: int) -> None:
+        self.writer.add_scalar(tag, value, step)
+        self.writer.flush()  # so that the log is never behind a checkpoint
+        if self.args.track:
+            self.wandb.log({tag: value, "global_step": step}, step=step)
+
     def log_step(self, games: list, metrics: dict[str, Any]) -> None:
         for step, score, length in games:
-            self.writer.add_scalar("charts/episodic_return", score, step)
-            self.writer.add_scalar("charts/episodic_length", length, step)
+            self.log_scalar("charts/episodic_return", score, step)
+            self.log_scalar("charts/episodic_length", length, step)
         step = self.state.step
         is_last = step >= self.args.total_timesteps
         if is_last or is_period_elapsed(self.args, step, 1_000):
@@ -630,9 +632,8 @@ class Logger(ExitStack):
             status = f"{len(scores)} games, score {mean_score}, eps {metrics['charts/epsilon']:.2f}"
             self.bar.set_postfix_str(status, refresh=False)
             self.bar.update(min(step, self.bar.total) - self.bar.n)
-            self.writer.add_scalar("charts/SPS", self.bar.format_dict["rate"] or 0, step)
-            for tag, value in metrics.items():
-                self.writer.add_scalar(tag, value, step)
+            for tag, value in {"charts/SPS": self.bar.format_dict["rate"] or 0, **metrics}.items():
+                self.log_scalar(tag, value, step)
         if not sys.stderr.isatty() and (is_last or is_period_elapsed(self.args, step, 10_000)):
             with suppress(OSError):  # a closed pipe must not prevent the checkpoint
                 print(self.bar, flush=True)
@@ -715,7 +716,6 @@ def load_checkpoint(run_dir: Path, state: TrainingState) -> None:
     state.next_learning_step = checkpoint.get("next_learning_step", next_learning_step)
     state.exploration_steps = checkpoint["exploration_steps"]  # extending a run does not change it
     state.scores = checkpoint["scores"]
-
     if (path := run_dir / f"replay-{state.step}.bin").exists():  # a crashed run has none
         state.replay.write_count = checkpoint["replay_count"]
         arrays = state.replay.get_saved_arrays()

@@ -2,23 +2,28 @@
 
     python plots/overestimation.py runs/dqn runs/double --out overestimation.png
 
-Each RUN_DIR needs the model-STEP.pt files that --snapshot-frequency writes. Every snapshot plays at
-epsilon = 0.01. Returns are those that the agent learns: clipped, discounted, and within one life.
+Each RUN_DIR needs the model-STEP.pt files that --snapshot-frequency writes, with either script's
+network. Every snapshot plays --steps steps in each of 16 environments, at epsilon = 0.01. The
+figure compares the mean of max Q over those states with the mean return that followed them.
+
+Returns are those that the agent learns: clipped, discounted, and within one life. Play continues
+until each life ends or its discount is below 0.001, so that no return is cut short. The standard
+error is over environments, not over training seeds.
 """
 
 import argparse
+import io
 import itertools
+import os
 import re
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-import ddqn_atari
-import dueling_ddqn_atari
-from plots.curves.drawing import assign_styles
-from plots.curves.reading import read_run
-from plots.curves.runs import build_labels
+from ddqn_atari import Args, get_device, make_env
+from plots.playback import load_either_model
+from plots.plot_curves import assign_styles, build_label, read_run, write_atomically
 
 # isort: split
 import gymnasium as gym
@@ -100,13 +105,12 @@ def find_snapshots(run_dir: Path) -> dict[int, Path]:
 
 
 def measure_run(run_dir: Path, settings: dict, label: str, step_count: int, seed: int) -> Curve:
-    script = dueling_ddqn_atari if "aggregation" in settings else ddqn_atari
-    args = script.Args(env_id=settings["env_id"])
     snapshots = find_snapshots(run_dir)
     measurements = []
     for step, path in snapshots.items():
-        network = script.load_model(path, args)
-        envs = [script.make_env(args.env_id) for _ in range(ENV_COUNT)]
+        network, env_id = load_either_model(path, settings["env_id"])
+        network.to(get_device(Args()))
+        envs = [make_env(env_id) for _ in range(ENV_COUNT)]
         prediction, actual = measure_values(
             network, envs, float(settings["gamma"]), step_count, seed
         )
@@ -154,8 +158,9 @@ def plot_overestimation(curves: list[Curve], env_id: str) -> Figure:
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
+    parser.register("type", Path, lambda text: Path(os.path.expanduser(text)))
     add = parser.add_argument
-    add("run_dirs", nargs="+", type=Path, metavar="RUN_DIR", help="runs on one game")
+    add("run_dirs", nargs="+", type=Path, metavar="RUN_DIR", help="runs of one environment")
     add(
         "--steps", type=int, default=1000, help=f"in each of {ENV_COUNT} environments (%(default)s)"
     )
@@ -179,17 +184,19 @@ def main(argv: list[str] | None = None) -> None:
         all_settings = [read_run(run_dir)[0] for run_dir in args.run_dirs]
         env_ids = sorted({settings["env_id"] for settings in all_settings})
         if len(env_ids) > 1:
-            raise ValueError(f"the runs must share one game, not {' and '.join(env_ids)}.")
+            raise ValueError(f"the runs must share one env_id, not {' and '.join(env_ids)}.")
         args.out.parent.mkdir(parents=True, exist_ok=True)
-        labels = build_labels(all_settings)
+        labels = [build_label(settings, all_settings) for settings in all_settings]
         curves = []
         for run_dir, settings, label in zip(args.run_dirs, all_settings, labels, strict=True):
             unique_label = f"{label}, seed {settings['seed']}" if labels.count(label) > 1 else label
             curves.append(measure_run(run_dir, settings, unique_label, args.steps, args.seed))
-        plot_overestimation(curves, env_ids[0]).savefig(args.out, dpi=150)
+        image = io.BytesIO()
+        plot_overestimation(curves, env_ids[0]).savefig(image, format=args.out.suffix[1:], dpi=150)
+        write_atomically(args.out, image.getvalue())
     except (ValueError, OSError) as error:
         sys.exit(f"Error: {error}")
-    print(f"Drew {args.out}")
+    print(f"Wrote {args.out}")
 
 
 if __name__ == "__main__":

@@ -3,30 +3,30 @@
     python plots/saliency.py pretrained/enduro.pt --out saliency.gif
     python plots/saliency.py pretrained/enduro.pt --out still.png
 
-A pixel glows where a small change to it would most change V(s), or the best action's advantage.
+The agent plays --skip steps at epsilon = 0.01. A GIF shows the next --steps at about the game's
+speed, and a still shows the first of them.
+
+The overlay is the absolute gradient with respect to the pixels, summed over the four frames and
+blurred: on the left of V(s), and on the right of the best action's advantage less the mean. Each
+map is scaled to its own maximum, so it shows where a stream is sensitive, and not how strongly. A
+gradient shows where a small change would matter, which can be an empty region where a car might be.
+It does not prove what the agent relies on.
 """
 
 import argparse
 import itertools
 import sys
-from collections.abc import Iterator
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from dueling_ddqn_atari import (
-    Args,
-    InputError,
-    QNetwork,
-    epsilon_greedy,
-    load_model,
-    make_env,
-    read_model_args,
-)
+from dueling_ddqn_atari import Args, QNetwork, load_model, make_env, select_env_id
+from plots.playback import play_games
+from plots.plot_curves import write_atomically
 
 # isort: split
 import cv2
-import gymnasium as gym
 import numpy as np
 import torch
 from matplotlib.animation import PillowWriter
@@ -46,10 +46,8 @@ class Frame:
 
 def compute_saliency(network: QNetwork, obs: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
     """V, the centred advantages, and the maps |dV/ds| and |dA(s, best)/ds|, summed over frames."""
-    pixels = torch.tensor(obs[None] / 255, dtype=torch.float32, requires_grad=True)
-    features = network.trunk(pixels)
-    value = network.value(features)[0, 0]
-    advantages = network.advantage(features)[0]
+    pixels = torch.tensor(obs[None], dtype=torch.float32, requires_grad=True)
+    value, advantages = (stream.squeeze() for stream in network.compute_streams(pixels))
     # What all advantages share never reaches Q, so it would only add noise. The mean also serves
     # --aggregation max: centred on the max, the best advantage is always 0 and has no gradient.
     advantages = advantages - advantages.mean()
@@ -57,19 +55,6 @@ def compute_saliency(network: QNetwork, obs: np.ndarray) -> tuple[float, np.ndar
     gradients = [torch.autograd.grad(output, pixels, retain_graph=True)[0] for output in outputs]
     saliency_maps = torch.cat(gradients).abs().sum(dim=1)
     return value.item(), advantages.detach().numpy(), saliency_maps.numpy()
-
-
-def play_games(network: QNetwork, env: gym.Env, seed: int) -> Iterator[tuple[np.ndarray, ...]]:
-    """Yield the observation and the colour screen of each step, at the epsilon of evaluation."""
-    rng = np.random.default_rng(seed)
-    num_actions = gym.spaces.flatdim(env.action_space)
-    obs, _ = env.reset(seed=seed)
-    while True:
-        yield obs, np.asarray(env.render())
-        (action,) = epsilon_greedy(network, obs[None], num_actions, 0.01, rng)
-        obs, _, terminated, truncated, _ = env.step(action)
-        if terminated or truncated:
-            obs, _ = env.reset()
 
 
 def overlay_saliency(screen: np.ndarray, saliency_map: np.ndarray) -> np.ndarray:
@@ -123,16 +108,19 @@ class SaliencyFigure(Figure):
             bar.set(width=advantage, color="#D55E00" if is_best else "grey")
 
 
-def save_figure(figure: SaliencyFigure, path: Path) -> None:
-    if path.suffix.lower() in STILL_SUFFIXES:
-        figure.show_frame(0)
-        figure.savefig(path, dpi=200)
-        return
-    writer = PillowWriter(fps=15)  # a step is 4 of the game's 60 frames a second
-    with writer.saving(figure, path, dpi=80):
-        for index in range(len(figure.frames)):
-            figure.show_frame(index)
-            writer.grab_frame()
+def encode_figure(figure: SaliencyFigure, suffix: str) -> bytes:
+    with tempfile.TemporaryDirectory() as directory:
+        path = Path(directory, f"figure{suffix}")
+        if suffix in STILL_SUFFIXES:
+            figure.show_frame(0)
+            figure.savefig(path, dpi=200)
+        else:
+            writer = PillowWriter(fps=15)  # a step is 4 of the game's 60 frames a second
+            with writer.saving(figure, path, dpi=80):
+                for index in range(len(figure.frames)):
+                    figure.show_frame(index)
+                    writer.grab_frame()
+        return path.read_bytes()
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -140,7 +128,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     add = parser.add_argument
     add("model", type=Path, help="a model.pt of dueling_ddqn_atari.py")
-    add("--env-id", help="by default the game in the model's .json file")
+    add("--env-id", default="", help="by default the id in the model's .json file")
     add("--skip", type=int, default=500, help="steps before the clip or the still (%(default)s)")
     add(
         "--steps", type=int, default=100, help=f"the clip's length, up to {MAX_STEPS} (%(default)s)"
@@ -160,18 +148,19 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     try:
-        env_id = args.env_id or read_model_args(args.model, Args()).env_id
-        network = load_model(args.model, Args(env_id, cuda=False))
+        network = load_model(args.model, Args(args.env_id))
+        env_id = select_env_id(args.model.expanduser(), args.env_id)
         env = make_env(env_id)
-        args.out.parent.mkdir(parents=True, exist_ok=True)
-        clip = itertools.islice(
-            play_games(network, env, args.seed), args.skip, args.skip + args.steps
-        )
-        frames = [Frame(screen, *compute_saliency(network, obs)) for obs, screen in clip]
-        save_figure(SaliencyFigure(frames, env.get_wrapper_attr("get_action_meanings")()), args.out)
-    except (InputError, OSError) as error:
+        observations = play_games(network, env, args.seed)
+        frames = [
+            Frame(np.asarray(env.render()), *compute_saliency(network, obs))
+            for obs in itertools.islice(observations, args.skip, args.skip + args.steps)
+        ]
+        figure = SaliencyFigure(frames, env.get_wrapper_attr("get_action_meanings")())
+        write_atomically(args.out, encode_figure(figure, args.out.suffix.lower()))
+    except (ValueError, OSError) as error:
         sys.exit(f"Error: {error}")
-    print(f"Drew {env_id} in {args.out}")
+    print(f"Wrote {args.out} ({env_id})")
 
 
 if __name__ == "__main__":

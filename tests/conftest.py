@@ -24,6 +24,14 @@ def single_agent(tmp_path_factory):
     return import_small_copy("ddqn_atari", tmp_path_factory.mktemp("agent"))
 
 
+@pytest.fixture
+def home_directory(tmp_path, monkeypatch):
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    yield tmp_path / "home"
+    assert not (tmp_path / "~").exists()
+
+
 @pytest.fixture(autouse=True)
 def isolate_test(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -148,6 +148,21 @@ def import_small_copy(name, output_directory):
     return import_file(path, f"small_{name}")
 
 
+def assert_failed_write_keeps(path, run_command):
+    """Run a command that writes path, on a disk that fills after 10 bytes."""
+
+    def write_prefix(self, data):
+        write_bytes(self, data[:10])
+        raise OSError("No space left on device")
+
+    content = path.read_bytes()
+    write_bytes = Path.write_bytes
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="No space left"):
+        patch.setattr(Path, "write_bytes", write_prefix)
+        run_command()
+    assert path.read_bytes() == content
+
+
 def wait_until(condition, timeout=180):
     deadline = time.monotonic() + timeout
     while not condition():

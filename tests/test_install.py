@@ -40,6 +40,7 @@ def test_inline_metadata_matches_the_requirements(script):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="pip puts commands in another directory")
+@pytest.mark.slow
 def test_the_wheel_trains_resumes_evaluates_and_plots(monkeypatch):
     ignored = ".*", "runs", "build", "*.egg-info", "pretrained", "in-progress"
     shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(*ignored))
@@ -47,8 +48,7 @@ def test_the_wheel_trains_resumes_evaluates_and_plots(monkeypatch):
     shutil.rmtree("source")
     (wheel,) = Path("dist").glob("*.whl")
     shipped = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in name}
-    plot_modules = {f"ddqn_plots/{path.name}" for path in ROOT.glob("plots/curves/*.py")}
-    assert shipped == {"ddqn_atari.py", "dueling_ddqn_atari.py", *plot_modules}
+    assert shipped == {"ddqn_atari.py", "dueling_ddqn_atari.py", "plots/plot_curves.py"}
     pip_options = "--no-deps", "--no-index", "--target", "site"
     run_command(sys.executable, "-m", "pip", "install", *pip_options, wheel)
     monkeypatch.setenv("PYTHONPATH", str(Path("site").resolve()))
@@ -63,6 +63,7 @@ def test_the_wheel_trains_resumes_evaluates_and_plots(monkeypatch):
     assert Path("curves.pdf").read_bytes().startswith(b"%PDF")
 
 
+@pytest.mark.slow
 def test_the_script_trains_and_resumes_when_pasted_into_a_notebook_cell():
     source = (ROOT / "dueling_ddqn_atari.py").read_text("utf-8")
     settings = TEST_SETTINGS | dict(eval_episodes=1, async_envs=sys.platform == "linux")
@@ -76,6 +77,7 @@ def test_the_script_trains_and_resumes_when_pasted_into_a_notebook_cell():
     assert "Game 1:" in str(notebook.cells[0].outputs)
 
 
+@pytest.mark.slow
 def test_the_stop_button_saves_the_run_of_the_readme_cell():
     shutil.copy(ROOT / "dueling_ddqn_atari.py", ".")
     command = re.search(r"%run \S+", (ROOT / "README.md").read_text("utf-8"))[0]

@@ -165,13 +165,10 @@ def test_a_copy_without_episodic_life_trains_and_resumes(agent):
     assert load_file("run")["step"] == 200
 
 
-def test_a_tilde_is_the_home_directory(agent, monkeypatch, tmp_path):
-    for variable in "HOME", "USERPROFILE":
-        monkeypatch.setenv(variable, str(tmp_path / "home"))
+def test_a_tilde_is_the_home_directory(agent, home_directory):
     agent.train(make_stub_args(agent, run_dir="~/run", total_timesteps=2))
     agent.main(["--resume=~/run", "--total-timesteps", "4"])
-    assert load_file("home/run")["step"] == 4
-    assert not Path("~").exists()
+    assert load_file(home_directory / "run")["step"] == 4
 
 
 def test_non_finite_weights_stop_the_run_and_overwrite_nothing(agent, monkeypatch):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ROOT
+from support import ROOT, assert_failed_write_keeps
 from torch import nn
 
 import ddqn_atari
@@ -29,7 +29,7 @@ def test_each_map_highlights_only_what_its_stream_reads():
     v, advantages, maps = saliency.compute_saliency(network, np.full((4, 84, 84), 255, np.uint8))
     assert (v, advantages.tolist()) == (-3, [-2, 2])
     assert np.argwhere(maps).tolist() == [[0, 10, 20], [1, 70, 60]]
-    assert maps[maps > 0].tolist() == [3, 2]
+    assert maps[maps > 0] == pytest.approx([3 / 255, 2 / 255])
 
 
 def test_the_streams_shown_add_up_to_the_networks_q_values():
@@ -41,7 +41,7 @@ def test_the_streams_shown_add_up_to_the_networks_q_values():
     )
 
 
-def test_the_glow_is_aligned_with_the_screen():
+def test_the_overlay_is_aligned_with_the_screen():
     saliency_map = np.zeros((84, 84), np.float32)
     saliency_map[60:66, 18:24] = 1
     rows, columns = np.nonzero(
@@ -61,7 +61,7 @@ def test_a_half_precision_model_becomes_a_gif():
     value_panel, advantage_panel, _ = np.array_split(red - blue > 40, [190, 380], axis=1)
     assert (
         value_panel.any() and advantage_panel.any()
-    )  # the game is grey, so only the glow has colour
+    )  # the game is grey, so only the overlay has colour
 
 
 def test_a_still_shows_the_game_of_the_model(capsys):
@@ -74,9 +74,10 @@ def test_a_still_shows_the_game_of_the_model(capsys):
 @pytest.mark.parametrize(
     "command, cause",
     [
-        ("single.pt", "does not hold the network of dueling_ddqn_atari.py"),
+        ("single.pt --env-id Breakout-v4", "network of another script"),
+        ("dueling.pt", "no .json file"),
         ("missing.pt", "no file"),
-        ("dueling.pt --env-id EnduroNoFrameskip-v4", "Check --env-id"),
+        ("dueling.pt --env-id EnduroNoFrameskip-v4", "another script or environment"),
         (f"'{PRETRAINED}' --env-id PongNoFrameskip-v4", "trained on EnduroNoFrameskip-v4"),
         ("dueling.pt --steps 0", "--steps must be from 1"),
         ("dueling.pt --out clip.mp4", "must end in .gif"),
@@ -89,3 +90,9 @@ def test_bad_input_names_its_cause(capsys, command, cause):
         saliency.main(shlex.split(command))
     assert cause in str(error.value) + capsys.readouterr().err
     assert not list(Path().glob("*.gif"))
+
+
+def test_a_failed_write_keeps_the_old_figure_and_a_tilde_is_the_home_directory(home_directory):
+    argv = [str(PRETRAINED), "--skip=0", "--steps=1", "--out=~/still.png"]
+    saliency.main(argv)
+    assert_failed_write_keeps(home_directory / "still.png", lambda: saliency.main(argv))

@@ -2,20 +2,114 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support import ROOT, import_edited_copy
-from variant_checks import check_batch_independence, check_q_values, check_resume, import_variant
+import variant_checks
+from solution_support import apply_solution
+from support import ROOT, write_edited_copy
 
-import ddqn_atari
-import dueling_ddqn_atari
+CHECK_NAMES = [name for name in vars(variant_checks) if name.startswith("check_")]
+SELECTION = "best_action = online(next_obs)"
+EVALUATION = "next_value = target(next_obs)"
+AGGREGATION = "return value + advantage - baseline"
+MEAN = "advantage.mean(dim=1, keepdim=True)"
+TARGET_CALL = "y = double_q_target(selector, target, reward, discount, next_obs)"
+NO_GRAD = "@torch.no_grad()\ndef double_q_target", "def double_q_target"
+# Each mistake: the edit, the check that catches it, and a part of that check's message.
+MISTAKES = {
+    "online evaluates": (
+        (EVALUATION, "next_value = online(next_obs)"),
+        "selection_and_evaluation",
+        "online network both selects and evaluates",
+    ),
+    "target selects": (
+        (SELECTION, "best_action = target(next_obs)"),
+        "selection_and_evaluation",
+        "plain DQN",
+    ),
+    "argmin": ((".argmax(dim=1, keep", ".argmin(dim=1, keep"), "selection_and_evaluation", "got"),
+    "broadcast target": (
+        ("best_action).squeeze(1)", "best_action)"),
+        "selection_and_evaluation",
+        r"not \(3, 3\)",
+    ),
+    "gradient through the target": (NO_GRAD, "target_gradient", "treat y as a constant"),
+    "target is online": (
+        ("copy.deepcopy(self.online)", "self.online"),
+        "target_network",
+        "separate and frozen copy",
+    ),
+    "swapped arguments": (
+        ("double_q_target(selector, target,", "double_q_target(target, selector,"),
+        "target_network",
+        "separate and frozen copy",
+    ),
+    "inverted flag": (("if args.double", "if not args.double"), "target_network", "plain DQN"),
+    "target never copied": (
+        ("target_weight.lerp_(weight, tau)", "weight.lerp(target_weight, tau)"),
+        "target_network",
+        "must follow the online network",
+    ),
+    "target copied at every step": (
+        ("step % args.target_network_frequency == 0", "True"),
+        "target_network",
+        "stay frozen",
+    ),
+    "target unused": (("mse_loss(q, y)", "mse_loss(q, reward)"), "target_network", "not depend"),
+    "target bypassed": (
+        (TARGET_CALL, "y = reward + discount * target(next_obs).amax(1).detach()"),
+        "target_network",
+        "never computes",
+    ),
+    "no value stream": ((AGGREGATION, "return advantage"), "aggregation", "section 7"),
+    "no baseline": ((AGGREGATION, "return value + advantage"), "aggregation", "section 7"),
+    "mean over states": ((MEAN, "advantage.mean(dim=0)"), "aggregation", "section 7"),
+    "mean over the batch": ((MEAN, "advantage.mean()"), "batch_independence", "mixes"),
+    "unsaved array": (("[self.terminated, ", "["), "resume", "get_saved_arrays"),
+    "no terminal mask": (
+        ("(1 - terminated.float())", "torch.ones_like(reward)"),
+        "q_values",
+        "bootstraps from terminal states",
+    ),
+}
+NOISY_LAYER = """class NoisyLinear(nn.Linear):
+    def __init__(self, input_count, output_count):
+        super().__init__(input_count, output_count)
+        self.sigma = nn.Parameter(torch.full_like(self.weight, 0.5 / input_count**0.5))
 
-BATCH_MEAN_EDIT = ("advantage.mean(dim=1, keepdim=True)", "advantage.mean()")
+    def forward(self, x):
+        if not self.training:
+            return super().forward(x)
+        rows, columns = (torch.randn(count) for count in self.weight.shape)
+        noise = torch.outer(rows.sign() * rows.abs().sqrt(), columns.sign() * columns.abs().sqrt())
+        return nn.functional.linear(x, self.weight + self.sigma * noise, self.bias)
 
 
-def write_variant(old, new, script=dueling_ddqn_atari):
-    return Path(import_edited_copy(script, "my_variant", old, new).__file__).resolve()
+class QNetwork"""
+STEP_INCREMENT = "        state.step += args.num_envs\n"
+SCHEDULE = 'state.optimizer.param_groups[0]["lr"] = 3e-4 * (1 - state.step / args.total_timesteps)'
+SOUND_VARIANTS = {
+    "noisy layers": [
+        ("class QNetwork", NOISY_LAYER),
+        ("nn.Linear(512, 1)", "NoisyLinear(512, 1)"),
+        ("nn.Linear(512, num_actions)", "NoisyLinear(512, num_actions)"),
+    ],
+    "Huber loss": [("mse_loss", "huber_loss")],
+    "learning-rate schedule": [(STEP_INCREMENT, f"        {SCHEDULE}\n{STEP_INCREMENT}")],
+    "detached target": [NO_GRAD, ("mse_loss(q, y)", "mse_loss(q, y.detach())")],
+}
+
+
+def write_variant(*edits):
+    return write_edited_copy(ROOT / "dueling_ddqn_atari.py", "my_variant", *edits)
+
+
+def run_all_checks(path):
+    for name in CHECK_NAMES:
+        with suppress(pytest.skip.Exception):  # the single stream has no aggregation
+            getattr(variant_checks, name)(path)
 
 
 def run_pytest(*argv, cwd):
@@ -23,31 +117,37 @@ def run_pytest(*argv, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
 
 
-def test_a_missing_terminal_mask_fails_the_q_value_check():
-    path = write_variant("(1 - terminated.float())", "torch.ones_like(reward)")
-    with pytest.raises(pytest.fail.Exception, match="bootstraps from terminal states"):
-        check_q_values(path)
+@pytest.mark.parametrize(
+    "edit, check_name, message",
+    [
+        pytest.param(*case, id=name, marks=[pytest.mark.slow] * (case[1] == "q_values"))
+        for name, case in MISTAKES.items()
+    ],
+)
+def test_a_mistake_fails_its_check(edit, check_name, message):
+    with pytest.raises(pytest.fail.Exception, match=message):
+        getattr(variant_checks, f"check_{check_name}")(write_variant(edit))
 
 
-def test_an_unsaved_replay_array_fails_the_resume_check():
-    path = write_variant("            self.terminated[: self.write_count],\n", "")
-    with pytest.raises(pytest.fail.Exception, match="get_saved_arrays"):
-        check_resume(path)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SOUND_VARIANTS)
+def test_a_sound_variant_passes(name):
+    run_all_checks(write_variant(*SOUND_VARIANTS[name]))
 
 
-def test_a_mean_over_the_batch_fails_the_command():
-    path = write_variant(*BATCH_MEAN_EDIT)
-    result = run_pytest(str(ROOT), "--script", path.name, "--exitfirst", cwd=path.parent)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["n_step", "prioritized", "ddqn_1024"])
+def test_a_solution_passes(name, tmp_path):
+    run_all_checks(Path(apply_solution(name, tmp_path).__file__))
+
+
+def test_the_command_fails_a_copy_with_neither_idea_and_deselects_by_name():
+    path = write_variant(MISTAKES["online evaluates"][0], MISTAKES["no value stream"][0])
+    selection = "not (resume or q_values or target_)"
+    result = run_pytest(str(ROOT), "--script", path.name, "-k", selection, cwd=path.parent)
     assert result.returncode == pytest.ExitCode.TESTS_FAILED
-    assert "collected 3 items" in result.stdout
-    assert "change by up to" in result.stdout
-    assert "dim=1, keepdim=True" in result.stdout
-
-
-def test_the_single_stream_script_with_a_huber_loss_passes():
-    path = write_variant("mse_loss", "huber_loss", ddqn_atari)
-    check_batch_independence(path)
-    check_q_values(path)
+    assert "2 failed, 1 passed, 4 deselected" in result.stdout
+    assert "keepdim" not in result.stdout  # a failure does not give the line
 
 
 def test_the_option_is_known_when_its_value_is_an_existing_file():
@@ -56,12 +156,14 @@ def test_the_option_is_known_when_its_value_is_an_existing_file():
     assert result.stderr.strip() == f"ERROR: --script: there is no Python file {ROOT / 'README.md'}"
 
 
+@pytest.mark.slow
 def test_a_missing_file_is_named_relative_to_the_working_directory():
     result = run_pytest("--script", "missing.py", cwd=ROOT / "docs")
     assert result.returncode == pytest.ExitCode.USAGE_ERROR
     assert result.stderr.strip().endswith(f"no Python file {ROOT / 'docs' / 'missing.py'}")
 
 
+@pytest.mark.slow
 def test_an_unimportable_file_gets_one_line():
     path = Path("broken.py").resolve()
     path.write_text("\nimport no_such_module\n")
@@ -82,5 +184,5 @@ def test_an_unimportable_file_gets_one_line():
 def test_import_errors_name_their_cause(source, message):
     path = Path("broken.py").resolve()
     path.write_text(source)
-    with pytest.raises(pytest.UsageError, match=message), import_variant(path):
+    with pytest.raises(pytest.UsageError, match=message), variant_checks.import_variant(path):
         pass

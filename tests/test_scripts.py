@@ -8,12 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
-from support import ROOT, import_edited_copy, make_test_args, make_test_argv
+from plot_support import load_runs
+from support import ROOT, import_edited_copy, make_stub_args, make_test_argv
 from sync_scripts import SCRIPTS, sync_scripts
-
-import dueling_ddqn_atari as agent
-from plots.curves.reading import read_runs
 
 SINGLE, DUELING = ((ROOT / name).read_text("utf-8") for name in SCRIPTS)
 
@@ -31,6 +30,7 @@ def test_a_shared_edit_is_copied_in_either_direction():
     assert sync_scripts(edit_source(SINGLE), DUELING) == edit_source(DUELING)
 
 
+@pytest.mark.slow
 def test_a_script_runs_alone_on_an_ascii_console(script):
     name = shutil.copy(script.__file__, ".")
     environment = os.environ | {"PYTHONIOENCODING": "ascii", "PYTHONPATH": ""}
@@ -41,18 +41,35 @@ def test_a_script_runs_alone_on_an_ascii_console(script):
     assert len(list(Path("runs").glob(f"*__{script.__name__}__1__*/model.pt"))) == 1
 
 
-def test_an_edited_script_gets_its_own_curve():
+def test_an_edited_script_gets_its_own_curve(agent):
     edit = "mse_loss", "huber_loss"
-    renamed = import_edited_copy(agent, "huber", *edit)
-    edited_in_place = import_edited_copy(agent, "in_place", *edit)
-    settings = dict(total_timesteps=500, end_e=1)
-    agent.train(make_test_args(agent, seed=1, **settings))
-    renamed.train(make_test_args(renamed, seed=2, **settings))
+    renamed = import_edited_copy(agent, "huber", edit)
+    edited_in_place = import_edited_copy(agent, "in_place", edit)
+    settings = dict(end_e=1)
+    agent.train(make_stub_args(agent, seed=1, **settings))
+    renamed.train(make_stub_args(renamed, seed=2, **settings))
     settings |= dict(exp_name=agent.Args.exp_name)
-    edited_in_place.train(make_test_args(edited_in_place, seed=3, **settings))
-    labels = [run.label for run in read_runs([Path("runs")])]
+    edited_in_place.train(make_stub_args(edited_in_place, seed=3, **settings))
+    labels = [label for _, label, _ in load_runs("runs")]
     assert len(set(labels)) == 3
     assert "huber" in labels
+
+
+def test_part_1_trains_when_pasted_alone(script):
+    part_1 = Path(script.__file__).read_text("utf-8").partition("\n# ====")[0]
+    four_lines = """
+args = Args(env_id="PongNoFrameskip-v4", total_timesteps=200, num_envs=2, learning_starts=100)
+state = TrainingState(args, make_envs(args))
+for games, metrics in run_training_loop(args, state):
+    ...
+"""
+    names = {"__name__": "__main__"}  # as in a notebook cell
+    exec(part_1 + four_lines, names)
+    state = names["state"]
+    state.envs.close()
+    assert "train" not in names and not list(Path().iterdir())
+    assert state.step == 200 and names["metrics"]["losses/td_loss"] > 0
+    assert not torch.equal(state.online.trunk[0].weight, state.target.trunk[0].weight)
 
 
 def test_the_parts_work_when_pasted_alone(script):

@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from solution_support import import_small_solution, locate_step, make_one_pixel_replay, make_random_replay
+from solution_support import (
+    import_small_solution,
+    locate_step,
+    make_one_pixel_replay,
+    make_random_replay,
+)
 from support import (
     count_updates,
     have_same_weights,

@@ -8,9 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, have_same_weights, import_file, load_file, make_test_argv
+from support import ROOT, have_same_weights, import_file, load_file, make_test_argv, shrink_network
 
-import ddqn_atari
 import dueling_ddqn_atari
 
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text("utf-8")
@@ -37,9 +36,17 @@ def test_excerpts_equal_the_source(path, code):
     assert any("\n" + textwrap.indent(code, " " * depth) in source for depth in range(0, 24, 4))
 
 
-@pytest.mark.parametrize("pasted", [False, True], ids=["imported", "pasted"])
+def test_the_loop_example_runs_after_part_1(capsys):
+    (_, code), _ = find_blocks("run")
+    part_1 = inspect.getsource(dueling_ddqn_atari).partition("\n# ====")[0]
+    short_run = "Args(total_timesteps=1100, num_envs=1, async_envs=False, "
+    exec(part_1 + code.replace("Args(", short_run), {"__name__": "__main__"})
+    assert re.fullmatch(r"step \d+: score -\d+\n", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("pasted", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_the_example_program_trains(capsys, pasted):
-    ((_, code),) = find_blocks("run")
+    _, (_, code) = find_blocks("run")
     if pasted:
         line = re.search("from dueling_ddqn_atari import (.*)", code)
         parts = [
@@ -57,19 +64,19 @@ def test_the_example_program_trains(capsys, pasted):
 
 
 @pytest.mark.parametrize("path, diff", find_blocks("edit"), ids=lambda text: text[:24])
-def test_exercises_apply_and_change_the_outcome(path, diff):
+def test_exercises_apply_and_change_the_outcome(single_agent, path, diff):
     old, new = (
         "".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+"
     )
     source = (ROOT / path).read_text("utf-8")
     assert source.count(old) == 1
-    Path("edited.py").write_text(source.replace(old, new), "utf-8")
+    Path("edited.py").write_text(shrink_network(source.replace(old, new)), "utf-8")
     edited = import_file(Path("edited.py"))
     if path == "ddqn_atari.py":
         # These settings give TD errors above 1, and networks that differ.
         settings = dict(learning_rate=0.1, target_network_frequency=1000)
         edited.main(make_test_argv(run_dir="edited", **settings))
-        ddqn_atari.main(make_test_argv(run_dir="original", **settings))
+        single_agent.main(make_test_argv(run_dir="original", **settings))
         assert load_file("edited")["step"] == 200 and not have_same_weights("edited", "original")
     else:
         assert edited.compare(runs=200)["Q-learning"][10:40, 0].mean() < 0.5

@@ -24,19 +24,19 @@ ROOT = Path(__file__).resolve().parent.parent
 # Copied before the import below, which sets a variable that the peer must not inherit.
 ENVIRONMENT = dict(os.environ)
 sys.path.insert(0, str(ROOT))
-from ddqn_atari import Args, InputError, format_flag, validate_args  # noqa: E402
+from ddqn_atari import Args, InputError, validate_args  # noqa: E402
 
 LEARNING_STARTS = 1000
 TIMING_STARTS = 2000  # the first updates load kernels and allocate memory
-PEER = "tools/benchmark_sb3.py"
+SB3_SCRIPT = "tools/benchmark_sb3.py"
 CLASSIC = dict(
     num_envs=1, batch_size=32, train_frequency=4, target_network_frequency=1000, learning_rate=1e-4
 )
 DEFAULTS = {name: getattr(Args, name) for name in CLASSIC}
 CASES: dict[str, tuple[str, dict]] = {
-    "SB3, classic recipe": (PEER, CLASSIC),
+    "SB3, classic recipe": (SB3_SCRIPT, CLASSIC),
     "Single stream, classic recipe": ("ddqn_atari.py", CLASSIC),
-    "SB3, our defaults": (PEER, DEFAULTS),
+    "SB3, our defaults": (SB3_SCRIPT, DEFAULTS),
     "Single stream, our defaults": ("ddqn_atari.py", DEFAULTS),
     "Dueling, our defaults": ("dueling_ddqn_atari.py", DEFAULTS),
 }
@@ -52,6 +52,11 @@ if torch.cuda.is_available():
     COMPARISONS.append(("Fewer samples a step", GRAPH_CASE, "SB3, classic recipe"))
 
 
+def format_flag(name: str, value: object) -> str:
+    flag = "--" + name.replace("_", "-")
+    return flag if value is True else f"{flag}={value}"
+
+
 def read_speed(run_dir: str) -> float:
     """Steps per second over the logged intervals after TIMING_STARTS."""
     points = EventAccumulator(run_dir).Reload().Scalars("charts/SPS")
@@ -60,22 +65,21 @@ def read_speed(run_dir: str) -> float:
     return (points[-1].step - points[0].step) / seconds
 
 
-def measure_speed(script: str, recipe: dict, env_id: str, updates: int, precision: str) -> float:
+def measure_speed(
+    script: str, hyperparameters: dict, env_id: str, updates: int, precision: str
+) -> float:
     with tempfile.TemporaryDirectory() as run_dir:
-        settings = recipe | dict(
+        settings = hyperparameters | dict(
             env_id=env_id,
             run_dir=run_dir,
-            total_timesteps=TIMING_STARTS + (updates + 1) * recipe["train_frequency"],
+            total_timesteps=TIMING_STARTS + (updates + 1) * hyperparameters["train_frequency"],
             learning_starts=LEARNING_STARTS,
             start_e=0.01,
             end_e=0.01,
         )
-        if script != PEER:
+        if script != SB3_SCRIPT:
             settings |= dict(eval_episodes=0, precision=precision)
-        flags = [
-            format_flag(name) if value is True else f"{format_flag(name)}={value}"
-            for name, value in settings.items()
-        ]
+        flags = [format_flag(name, value) for name, value in settings.items()]
         command = [sys.executable, str(ROOT / script), *flags]
         result = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
         if result.returncode != 0:
@@ -114,7 +118,7 @@ def main(
     """Print steps per second and their ratios as Markdown.
 
     Args:
-        env_id: the game, with an id that skips no frames, as SB3's wrappers require
+        env_id: an id that skips no frames, as SB3's wrappers require
         rounds: how often each case is timed
         updates: gradient steps in each timing; subnormal floats slow Adam only after about 1,000
         precision: of our scripts; SB3 always runs in float32
@@ -124,9 +128,7 @@ def main(
     if "NoFrameskip" not in env_id:
         sys.exit("Error: SB3 needs an --env-id like PongNoFrameskip-v4.")
     try:
-        validate_args(
-            Args(env_id, total_timesteps=updates * Args.train_frequency, precision=precision)
-        )
+        validate_args(Args(env_id))
     except InputError as error:
         sys.exit(f"Error: {error}")
     print_hardware()
