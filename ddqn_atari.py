@@ -130,7 +130,7 @@ class QNetwork(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor) -> Tensor:
-        pixels = obs.contiguous(memory_format=torch.channels_last) / 255
+        pixels = obs.clone(memory_format=torch.channels_last).float().div_(255)  # in place: faster
         features = self.trunk(pixels)  # (batch, 3136)
         return self.head(features)  # (batch, num_actions)
 

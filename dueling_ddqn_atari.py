@@ -136,7 +136,7 @@ class QNetwork(nn.Module):
 
     def compute_streams(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Return V(s), (batch, 1), and A(s, a), (batch, num_actions)."""
-        pixels = obs.contiguous(memory_format=torch.channels_last) / 255
+        pixels = obs.clone(memory_format=torch.channels_last).float().div_(255)  # in place: faster
         features = self.trunk(pixels)  # (batch, 3136)
         return self.value(features), self.advantage(features)
 
