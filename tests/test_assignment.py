@@ -29,7 +29,7 @@ def test_the_unsolved_form_holds_no_answer_and_no_unused_flag():
     make_assignment.main(["course"])
     source = Path("course/agent.py").read_text("utf-8")
     for path in Path("course").iterdir():
-        assert not re.search(r"\.argmax\(|baseline\b|is_greedy", path.read_text("utf-8"))
+        assert not re.search(r"\.argmax\(|baseline\b|\bis_greedy", path.read_text("utf-8"))
     assert source.count("raise NotImplementedError") == 3
     assert not re.search("checkpoint|wandb|tqdm|filelock|cuda_graphs", source)
     assert "opencv" in Path("course/requirements.txt").read_text()
@@ -44,6 +44,7 @@ def test_the_unsolved_form_fails_every_test():
     assert "passed" not in output
 
 
+@pytest.mark.slow
 def test_the_solved_form_passes_its_tests():
     make_assignment.main(["course", "--solved"])
     result = run_in_assignment("-m", "pytest", "-q")

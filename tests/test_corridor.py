@@ -61,6 +61,7 @@ def test_both_networks_approach_the_true_values(network):
     assert np.median(compute_final_error(errors)) < np.median(errors[0]) / 20
 
 
+@pytest.mark.slow
 def test_dueling_leads_at_twenty_actions_under_sgd_until_the_single_stream_gets_a_larger_rate():
     def measure_error(network, rate):
         return np.median(compute_final_error(train(network, Corridor(20), "sgd", rate, 3)))

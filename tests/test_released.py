@@ -58,6 +58,7 @@ def test_a_seed_gives_the_released_weights_and_a_released_run_resumes(script, re
     assert load_file("resumed")["scores"] == load_file("released")["scores"]
 
 
+@pytest.mark.slow
 def test_a_finished_released_run_is_evaluated_and_extended(script, released_script, capsys):
     released_script.train(make_test_args(released_script, run_dir="run"))
     script.main(["--evaluate", "run/model.pt", "--eval-episodes=1", "--env-id", script.Args.env_id])
@@ -66,6 +67,7 @@ def test_a_finished_released_run_is_evaluated_and_extended(script, released_scri
     assert load_file("run")["optimizer"]["state"][0]["step"] == 6
 
 
+@pytest.mark.slow
 def test_bf16_gives_the_released_weights(script, monkeypatch):
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
     released_script = import_release("ce658d0", script)

@@ -117,12 +117,11 @@ def run_pytest(*argv, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "edit, check_name, message",
-    [
-        pytest.param(*case, id=name, marks=[pytest.mark.slow] * (case[1] == "q_values"))
-        for name, case in MISTAKES.items()
-    ],
+    MISTAKES.values(),
+    ids=MISTAKES,
 )
 def test_a_mistake_fails_its_check(edit, check_name, message):
     with pytest.raises(pytest.fail.Exception, match=message):

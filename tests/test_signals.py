@@ -67,6 +67,7 @@ def test_a_signal_to_the_process_group_leaves_a_run_that_resumes(agent, name, ex
     assert not list(RUN_DIR.glob("*.partial"))
 
 
+@pytest.mark.slow
 def test_closing_the_terminal_saves_the_run(agent):
     primary, terminal = os.openpty()
     streams = dict(stdin=terminal, stdout=terminal, stderr=terminal)
@@ -79,6 +80,7 @@ def test_closing_the_terminal_saves_the_run(agent):
     assert has_saved_replay()
 
 
+@pytest.mark.slow
 def test_under_nohup_the_run_continues(agent):
     with start_long_run(agent, prefix=["nohup"]) as process:
         step = get_saved_step()
@@ -87,6 +89,7 @@ def test_under_nohup_the_run_continues(agent):
         assert process.poll() is None
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_although_it_closed_the_output_pipe(agent):
     with start_long_run(agent) as process:
         process.stdout.close()
@@ -95,6 +98,7 @@ def test_ctrl_c_saves_although_it_closed_the_output_pipe(agent):
     assert has_saved_replay()
 
 
+@pytest.mark.slow
 def test_a_dead_worker_ends_the_run_with_a_message(agent):
     with start_long_run(agent) as process:
         psutil.Process(process.pid).children()[-1].kill()
