@@ -8,6 +8,18 @@
 Both networks learn the Q-values of one fixed policy by TD(0). The true values are known, so the
 error is exact. Without --optimizer and --learning-rate, the script runs two comparisons: the
 planned one (Adam, tuned rates) and an exploratory one (SGD, rate 1 for both networks).
+
+From the paper: the corridor, the action counts, the epsilon-greedy policy of Q*, the layer sizes,
+and the squared error summed over all states and actions. Our choices: the U shape and its rewards,
+one-hot states, PyTorch's initialization, Adam, and 2,000 updates on uniformly drawn pairs. gamma
+and the batch size are those at which the single stream converges best at 5 actions (of 0.9, 0.95
+and 0.99; 32 and 128), so they may favour it.
+
+Each network, at each action count, gets the learning rate with the lowest median error on 3 seeds,
+and is reported on 10 others. A seed's error is its geometric mean over the last 500 updates. At 5
+actions both choose Adam's lowest rate, so a lower one might be better. The shared SGD rate is the
+best of 0.03, 0.1, 0.3 and 1 for both. The error is nearly all about state values: the best constant
+scores 15, 29 and 58, and each state's exact mean scores 0.096.
 """
 
 import argparse
@@ -313,7 +325,7 @@ def main(argv: list[str] | None = None) -> None:
         describe_comparison(comparison): run_comparison(comparison) for comparison in comparisons
     }
     plot_results(results_by_title).savefig(args.out, dpi=150)
-    print(f"Drew {args.out}")
+    print(f"Wrote {args.out}")
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def train_agent(update_tables: Callable, table_count: int) -> list[tuple[bool, f
     return history
 
 
-def compare(runs: int = 10_000) -> dict[str, np.ndarray]:
+def compare_methods(runs: int = 10_000) -> dict[str, np.ndarray]:
     """Return each method's history, averaged over the runs: (EPISODES, 2)."""
     random.seed(1)
     methods = {"Q-learning": (update_q, 1), "Double Q-learning": (update_double_q, 2)}
@@ -107,7 +107,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     args = parser.parse_args(argv)
     args.out.parent.mkdir(parents=True, exist_ok=True)
-    results = compare()
+    results = compare_methods()
     for name, history in results.items():
         left_fraction = history[:, 0]
         print(
@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
             f"{left_fraction.argmax() + 1}, and ends at {left_fraction[-1]:.1%}"
         )
     plot_results(results).savefig(args.out, dpi=150)
-    print(f"Drew {args.out}")
+    print(f"Wrote {args.out}")
 
 
 if __name__ == "__main__":

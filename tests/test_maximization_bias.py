@@ -26,7 +26,7 @@ def test_the_double_q_learning_update_follows_its_equation(monkeypatch, random_v
 
 
 def test_q_learning_overestimates_and_double_q_learning_does_not(monkeypatch):
-    results = bias.compare(runs=400)
+    results = bias.compare_methods(runs=400)
     left_fraction, estimate = results["Q-learning"].T
     double_left_fraction, double_estimate = results["Double Q-learning"].T
     assert left_fraction[0] == pytest.approx(0.5, abs=0.08)  # ties are broken uniformly
@@ -36,6 +36,6 @@ def test_q_learning_overestimates_and_double_q_learning_does_not(monkeypatch):
     assert double_estimate.max() < 0.02
     assert 0.05 < double_left_fraction[-50:].mean() < 0.09 < left_fraction[-50:].mean()
 
-    monkeypatch.setattr(bias, "compare", lambda: results)
+    monkeypatch.setattr(bias, "compare_methods", lambda: results)
     bias.main(["--out", "new/figure.png"])
     assert Path("new/figure.png").read_bytes().startswith(b"\x89PNG")

@@ -79,7 +79,7 @@ def test_exercises_apply_and_change_the_outcome(single_agent, path, diff):
         single_agent.main(make_test_argv(run_dir="original", **settings))
         assert load_file("edited")["step"] == 200 and not have_same_weights("edited", "original")
     else:
-        assert edited.compare(runs=200)["Q-learning"][10:40, 0].mean() < 0.5
+        assert edited.compare_methods(runs=200)["Q-learning"][10:40, 0].mean() < 0.5
 
 
 @pytest.mark.parametrize(
