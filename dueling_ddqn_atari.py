@@ -8,7 +8,6 @@ whichever action was taken.
 
     python dueling_ddqn_atari.py --env-id EnduroNoFrameskip-v4 --run-dir runs/enduro
     python dueling_ddqn_atari.py --resume runs/enduro
-    python dueling_ddqn_atari.py --evaluate runs/enduro/model.pt --capture-video
 
 Part 1 is the algorithm, and works when pasted alone. Part 2 adds logs, checkpoints and evaluation.
 """
@@ -22,6 +21,7 @@ Part 1 is the algorithm, and works when pasted alone. Part 2 adds logs, checkpoi
 # ]
 # ///
 
+import atexit
 import copy
 import io
 import json
@@ -36,7 +36,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -85,7 +85,7 @@ class Args:
     # fraction of the run over which epsilon decays; None is 240,000 steps, or half a shorter run
     exploration_fraction: float | None = None
 
-    # Saving, tracking and evaluation
+    # Saving, tracking and evaluation (read only by Part 2)
     run_dir: Path | None = None  # output directory; None is runs/ENV_ID__EXP_NAME__SEED__TIME
     resume: Path | None = None  # run directory to resume; from Python, repeat its settings too
     checkpoint_frequency: int = 50_000  # steps between checkpoints
@@ -98,7 +98,7 @@ class Args:
     eval_episodes: int = 10  # whole games played after training, or with --evaluate
     capture_video: bool = False  # record the first of those games
 
-    # Hardware
+    # Hardware (cuda_graphs and precision are read only by Part 2)
     cuda: bool = True  # use an NVIDIA GPU if there is one
     cuda_graphs: bool = False  # faster on a GPU, but skips the Python in update_network
     torch_deterministic: bool = True  # on a GPU, use only deterministic convolutions
@@ -136,7 +136,7 @@ class QNetwork(nn.Module):
 
     def compute_streams(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """Return V(s), (batch, 1), and A(s, a), (batch, num_actions)."""
-        pixels = obs.clone(memory_format=torch.channels_last).float().div_(255)  # in place: faster
+        pixels = obs.clone(memory_format=torch.channels_last).float().div_(255)  # from 0 to 1
         features = self.trunk(pixels)  # (batch, 3136)
         return self.value(features), self.advantage(features)
 
@@ -175,7 +175,7 @@ def update_network(
     """Take one gradient step on the loss (y - Q_online(s, a))^2, and return metrics to log."""
     obs, action, reward, terminated, next_obs = batch
     discount = args.gamma * (1 - terminated.float())  # a terminal state has no future return
-    selector = online if args.double else target  # plain DQN: y = r + discount * max Q_target
+    selector = online if args.double else target  # in plain DQN the target network also selects
     y = double_q_target(selector, target, reward, discount, next_obs)
     q = online(obs).gather(1, action.unsqueeze(1)).squeeze(1)  # (batch,)
     td_loss = nn.functional.mse_loss(q, y)
@@ -309,7 +309,7 @@ def make_env(env_id: str, frame_wrapper: Callable = gym.Wrapper) -> gym.Env:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no start-up banner
     # Some ids skip frames themselves; with frameskip=1 a step is four frames under every id.
     env = gym.make(env_id, frameskip=1, obs_type="grayscale", render_mode="rgb_array")
-    env = frame_wrapper(env)  # sees every frame, for example to record a video
+    env = frame_wrapper(env)  # by default no change; Part 2 records videos with it
     env = atari_wrappers.NoopResetEnv(env, noop_max=30)  # randomizes the initial state
     env = atari_wrappers.MaxAndSkipEnv(env, skip=4)  # repeats the action; the max removes flicker
     env = gym.wrappers.RecordEpisodeStatistics(env)  # scores whole games, before clipping
@@ -368,7 +368,7 @@ class TrainingState:
         self.optimizer = optim.Adam(weights, args.learning_rate, eps=1e-5, fused=True)
         self.replay = ReplayBuffer(min(args.buffer_size, args.total_timesteps), args.num_envs)
         self.step = 0
-        self.warmup_steps = max(args.learning_starts, 3 * args.num_envs)  # sampling needs 3 rows
+        self.warmup_steps = max(args.learning_starts, 3 * args.num_envs)  # 2 rows must be stored
         self.next_learning_step = self.warmup_steps + 1
         self.exploration_steps = get_exploration_fraction(args) * args.total_timesteps
         self.scores: list[float] = []  # of every finished game
@@ -388,12 +388,12 @@ def run_training_loop(
     args: Args, state: TrainingState, update: Callable | None = None
 ) -> Iterator[tuple[list, dict]]:
     """Act, learn and store. Yield the finished games, as (step, score, length), and the metrics."""
-    update = update or update_network
+    update = update or update_network  # Part 2 may pass a CUDA graph of it
     num_actions = state.envs.single_action_space.n
     losses: dict[str, Tensor] = {}
 
     while state.step < args.total_timesteps:
-        # Act. The emulators take their step in worker processes while this process learns.
+        # Act. With async_envs, the emulators take their step while this process learns.
         epsilon = compute_epsilon(args.start_e, args.end_e, state.exploration_steps, state.step)
         actions = epsilon_greedy(state.online, state.obs, num_actions, epsilon, state.rng)
         state.envs.step_async(actions.tolist())
@@ -413,7 +413,7 @@ def run_training_loop(
         state.replay.add(state.obs, actions, rewards, terminated, truncated)
         state.obs = next_obs
 
-        games = []  # info["games"] has an entry for each environment: its finished games, or None
+        games = []  # each environment has its own step number, and its finished games or None
         for step, entry in enumerate(info.get("games", []), state.step - args.num_envs + 1):
             games += [(step, score, length) for score, length in entry or []]
         state.scores += [score for _, score, _ in games]
@@ -429,20 +429,20 @@ def train(args: Args) -> QNetwork:
     required_gb = estimate_memory_gb(args)
     has_memory = required_gb < psutil.virtual_memory().available / 1e9
     require(has_memory, f"this run needs {required_gb:.1f} GB of free memory. Lower --buffer-size.")
-    with open_run_dir(args) as run_dir, open_envs(args) as envs:
-        state = TrainingState(args, envs)
-        if args.precision == "bf16":
-            enable_bf16(state.device, state.online, state.target)
-        if args.resume:
-            load_checkpoint(run_dir, state)
-        save_checkpoint(run_dir, args, state, with_replay=False)  # any logged run can resume
-        update = GraphedUpdate() if args.cuda_graphs and state.device.type == "cuda" else None
-
-        with Logger(run_dir, args, state) as logger:
+    with open_run_dir(args) as run_dir, ExitStack() as stack:
+        with open_envs(args) as envs:
+            state = TrainingState(args, envs)
+            if args.precision == "bf16":
+                enable_bf16(state.device, state.online, state.target)
+            if args.resume:
+                load_checkpoint(run_dir, args, state)
+            save_checkpoint(run_dir, args, state, with_replay=False)  # any logged run can resume
+            logger = stack.enter_context(Logger(run_dir, args, state))
             if state.replay.write_count == 0 and 0 < state.step < args.total_timesteps:
                 refill_replay(args, state)
                 logger.log_scalar("charts/replay_refill", 1, state.step)
                 logger.bar.unpause()  # keeps the refill out of charts/SPS
+            update = GraphedUpdate() if args.cuda_graphs and state.device.type == "cuda" else None
             # Ctrl-C takes effect at the end of this block, once the run is saved.
             with defer_stop_signals() as stop_signals, logger.bar:
                 for games, metrics in run_training_loop(args, state, update):
@@ -454,8 +454,8 @@ def train(args: Args) -> QNetwork:
                     if stop_signals:
                         break
                 save_checkpoint(run_dir, args, state, with_replay=state.step < args.total_timesteps)
-            for step, score in enumerate(evaluate(state.online, args, run_dir), state.step + 1):
-                logger.log_scalar("eval/episodic_return", score, step)
+        for step, score in enumerate(evaluate(state.online, args, run_dir), state.step + 1):
+            logger.log_scalar("eval/episodic_return", score, step)
     return state.online
 
 
@@ -506,6 +506,7 @@ class VideoRecorder(gym.Wrapper):
         print(f"Recording game 1 to {path}")
         options = ["-vf", "scale=4*iw:4*ih:flags=neighbor", "-preset", "ultrafast"]
         self.writer = imageio.get_writer(path, fps=60, macro_block_size=1, output_params=options)
+        atexit.register(self.writer.close)  # after Ctrl-C, this makes the file playable
         self.open_reader = partial(imageio.get_reader, path)
 
     def step(self, action: Any) -> tuple:
@@ -539,13 +540,16 @@ def enable_bf16(device: torch.device, *networks: nn.Module) -> None:
     else:
         is_fast = torch.cpu._is_avx512_bf16_supported()
     require(is_fast, "--precision bf16 needs a CPU with AVX512-BF16, or a GPU since Ampere.")
-    autocast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
-    for block in nn.ModuleList(networks).modules():
-        if isinstance(block, nn.Sequential):
-            for layer in list(block)[:-1]:
-                layer.forward = autocast(layer.forward)
-            if isinstance(block[-1], nn.Linear):
-                block[-1].register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+    modules = list(nn.ModuleList(networks).modules())
+    hidden = [layer for m in modules if isinstance(m, nn.Sequential) for layer in list(m)[:-1]]
+    for layer in modules:
+        if isinstance(layer, nn.Conv2d | nn.Linear):
+            layer.forward = partial(run_layer, layer, layer in hidden)  # type: ignore
+
+
+def run_layer(layer: nn.Module, use_bf16: bool, x: Tensor) -> Tensor:
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=use_bf16, cache_enabled=False):
+        return type(layer).forward(layer, x if use_bf16 else x.float())
 
 
 class GraphedUpdate:
@@ -598,7 +602,6 @@ class Logger(ExitStack):
         self.writer = self.enter_context(SummaryWriter(str(run_dir), purge_step=state.step + 1))
         rows = "".join(f"\n|{name}|{value}|" for name, value in settings.items())
         self.writer.add_text("hyperparameters", "|param|value|\n|-|-|" + rows)
-
         if state.warmup_steps >= args.total_timesteps:
             print("The run ends within --learning-starts: no learning will happen.")
         if "Enduro" in args.env_id and not any(state.scores):
@@ -696,14 +699,18 @@ def save_checkpoint(run_dir: Path, args: Args, state: TrainingState, with_replay
             path.unlink()
     if with_replay:  # last, so that a full disk cannot cost the weights
         write_atomically(replay_path, state.replay.get_saved_arrays())
-        tqdm.write(f"Stopped at step {state.step:,}. Use --resume {shlex.quote(str(run_dir))}")
+        with suppress(OSError):  # Ctrl-C may have closed the pipe
+            tqdm.write(f"Stopped. Use --resume {shlex.quote(str(run_dir))}", sys.stderr)
 
 
-def load_checkpoint(run_dir: Path, state: TrainingState) -> None:
+def load_checkpoint(run_dir: Path, args: Args, state: TrainingState) -> None:
     """Restore state in place. The keys that are read with get() are optional in format 1."""
     checkpoint = read_checkpoint(run_dir)
-    load_weights(state.online, checkpoint["online"], run_dir)
-    load_weights(state.target, checkpoint["target"], run_dir)
+    metadata = read_model_metadata(run_dir / "model.pt")
+    probe_q = metadata.get("probe_q") if metadata.get("step") == checkpoint["step"] else None
+    restore_network(run_dir, checkpoint["online"], args, probe_q)  # refuses another network
+    state.online.load_state_dict(checkpoint["online"])
+    state.target.load_state_dict(checkpoint["target"])
     state.optimizer.load_state_dict(checkpoint["optimizer"])
     state.rng.bit_generator.state = checkpoint["rng"]
     torch.set_rng_state(checkpoint.get("torch_rng", torch.get_rng_state()))
@@ -726,10 +733,7 @@ def load_checkpoint(run_dir: Path, state: TrainingState) -> None:
 
 
 def compute_checksum(replay: ReplayBuffer) -> int:
-    checksum = 0
-    for array in replay.get_saved_arrays():
-        checksum = zlib.crc32(array.data, checksum)
-    return checksum
+    return reduce(lambda crc, array: zlib.crc32(array.data, crc), replay.get_saved_arrays(), 0)
 
 
 def refill_replay(args: Args, state: TrainingState) -> None:
@@ -759,7 +763,8 @@ def get_settings(args: Args) -> dict[str, Any]:
 def save_model(path: Path, args: Args, state: TrainingState) -> None:
     """Write the online network's state_dict, and beside it the settings needed to use it."""
     weights = {name: value.cpu().contiguous() for name, value in state.online.state_dict().items()}
-    _, probe_q = restore_network(path, weights, args)
+    _, probe_q = restore_network(path, weights, args, expected_q=None)
+    require(probe_q.isfinite().all(), f"the Q-values are NaN at step {state.step:,}.")
     metadata = get_settings(args) | {"step": state.step, "probe_q": probe_q.tolist()}
     write_atomically(path, weights)
     write_atomically(path.with_suffix(".json"), [json.dumps(metadata).encode()])
@@ -772,30 +777,25 @@ def load_model(path: Path | str, args: Args | None = None) -> QNetwork:
     metadata = read_model_metadata(path)
     args = replace_fields(args or Args(env_id=""), metadata)
     require(args.env_id, f"{path} has no .json file to name its environment. Pass --env-id.")
-    network, probe_q = restore_network(path, weights, args)
-    expected_q = torch.tensor(metadata.get("probe_q", probe_q.tolist()))
-    # The tolerance admits another CPU's rounding, and weights converted to half precision.
-    is_match = (probe_q - expected_q).norm() <= 0.01 * expected_q.norm()
-    require(is_match, f"{path} does not match its .json file, or was trained with another network.")
-    return network
+    return restore_network(path, weights, args, metadata.get("probe_q"))[0]
 
 
-def restore_network(path: Path, weights: dict[str, Any], args: Args) -> tuple[QNetwork, Tensor]:
+def restore_network(path: Path, weights: dict, args: Args, expected_q: list | None) -> tuple:
     """Return the network, and the Q-values of one fixed observation, which identify it."""
     obs_shape, num_actions = get_env_dimensions(args.env_id)
     probe = torch.arange(np.prod(obs_shape)).reshape(1, *obs_shape) % 251
     with torch.random.fork_rng(devices=[]), torch.no_grad():  # keeps the caller's random state
         torch.default_generator.manual_seed(0)
         network = make_network(args, num_actions).eval()
-        load_weights(network, weights, path)
-        return network, network(probe.byte())[0]
-
-
-def load_weights(network: nn.Module, weights: dict[str, Any], path: Path) -> None:
-    try:
-        network.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(f"{path} holds the network of another script or environment.") from error
+        try:
+            network.load_state_dict(weights)
+        except RuntimeError:
+            raise InputError(f"{path} has the network of another script or environment.") from None
+        q = network(probe.byte())[0]
+    # The tolerance admits another CPU's rounding, and weights converted to half precision.
+    is_match = not expected_q or torch.dist(q, torch.tensor(expected_q)) <= 0.01 * q.norm()
+    require(is_match, f"{path} does not match its .json file, or was trained with another network.")
+    return network, q
 
 
 def read_model_metadata(model_path: Path) -> dict[str, Any]:
@@ -850,11 +850,10 @@ def open_run_dir(args: Args) -> Iterator[Path]:
         pattern = r"checkpoint\.pt|model(-\d+)?\.(pt|json)|replay-\d+\.bin|events\.out\..*"
         paths = [path for path in run_dir.iterdir() if re.fullmatch(pattern, path.name)]
         if paths and not args.resume:
-            # A run that crashed before it saved any progress starts again.
+            # Only the same run may start again, and only if it crashed before saving any progress.
             is_empty = run_dir / "checkpoint.pt" in paths and read_checkpoint(run_dir)["step"] == 0
             require(is_empty, f"{min(paths)} exists. Use --resume, or another --run-dir.")
-            for path in sorted(paths, reverse=True):  # checkpoint.pt last
-                path.unlink()
+            validate_resume(run_dir, args)
         sticky = gym.spec(args.env_id).kwargs.get("repeat_action_probability", 0)
         print(f"{args.env_id} (sticky actions: {sticky:.0%}) on {get_device(args)} in {run_dir}")
         yield run_dir
@@ -914,6 +913,7 @@ def validate_args(args: Args) -> Args:
     get_env_dimensions(args.env_id)
     require(not args.evaluate, "--evaluate cannot be combined with training or --resume.")
     if args.resume:
+        require(not args.run_dir, "--resume cannot be combined with --run-dir.")
         return validate_resume(args.resume, args)
     return replace(args, exploration_fraction=get_exploration_fraction(args))
 
@@ -929,7 +929,6 @@ def replace_fields(args: Args, values: dict[str, Any]) -> Args:
 
 def validate_resume(run_dir: Path, args: Args) -> Args:
     """Compare args with the saved run. A field that the run lacks keeps its value in args."""
-    require(not args.run_dir, "--resume cannot be combined with --run-dir.")
     checkpoint = read_checkpoint(run_dir)
     if args.exploration_fraction is None:
         args = replace(args, exploration_fraction=checkpoint["settings"]["exploration_fraction"])
@@ -980,6 +979,7 @@ def evaluate_file(path: Path, args: Args) -> list[float]:
 
 
 def main(argv: list[str] | None = None) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # an orderly exit stops the workers
     try:
         args = replace_fields(tyro.cli(Args, args=argv), {})
         if args.resume:  # parse again, with the run's settings as the defaults

@@ -1,4 +1,5 @@
 import importlib
+import signal
 
 import pytest
 import torch
@@ -35,7 +36,9 @@ def home_directory(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def isolate_test(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    sigterm_handler = signal.getsignal(signal.SIGTERM)
     yield
+    signal.signal(signal.SIGTERM, sigterm_handler)  # a script's main() sets its own
     torch.set_flush_denormal(False)
 
 

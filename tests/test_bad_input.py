@@ -139,6 +139,7 @@ def test_a_model_of_an_edited_network_is_refused_by_the_original_script(agent):
     edited = import_edited_copy(agent, "tanh", edit)
     edited.train(make_test_args(edited, run_dir="run"))
     assert_rejected(agent, "--evaluate run/model.pt", "trained with another network")
+    assert_rejected(agent, "--resume run", "trained with another network")
     assert isinstance(edited.load_model("run/model.pt").value[1], torch.nn.Tanh)
 
 

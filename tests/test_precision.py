@@ -26,6 +26,18 @@ def test_only_hidden_layers_run_in_bf16(script, monkeypatch):
     assert 0 < (q - reference(obs)).norm() < 0.03 * reference(obs).norm()
 
 
+def test_a_bf16_copy_uses_its_own_current_weights(agent, monkeypatch):
+    set_cpu_support(monkeypatch, True)
+    online = agent.QNetwork(4)
+    agent.enable_bf16(torch.device("cpu"), online)
+    target = copy.deepcopy(online)
+    obs = torch.randint(256, (1, 4, 84, 84), dtype=torch.uint8)
+    initial_q = online(obs)
+    online.trunk[0].weight.data *= 2
+    assert torch.equal(target(obs), initial_q)
+    assert not torch.equal(online(obs), initial_q)
+
+
 def test_a_bf16_run_saves_float32_weights(agent, monkeypatch):
     set_cpu_support(monkeypatch, True)
     for precision in "fp32", "bf16":

@@ -149,8 +149,8 @@ def test_a_copy_with_new_flags_resumes_an_earlier_run(agent):
     max_grad_norm: float = 10.0
     notes: Path = Path("a.txt")
     sizes: tuple[int, ...] = (1, 2)
-    # Hardware"""
-    edited = import_edited_copy(agent, "edited", ("\n    # Hardware", new_fields))
+    # The algorithm"""
+    edited = import_edited_copy(agent, "edited", ("\n    # The algorithm", new_fields))
     edited.main(["--resume", "run", "--notes", "b.txt", "--sizes", "3", "4"])
     edited.main(["--resume", "run", "--total-timesteps", "210"])
     expected = dict(total_timesteps=210, max_grad_norm=10, notes="b.txt", sizes=[3, 4])
@@ -171,8 +171,11 @@ def test_a_tilde_is_the_home_directory(agent, home_directory):
     assert load_file(home_directory / "run")["step"] == 4
 
 
-def test_non_finite_weights_stop_the_run_and_overwrite_nothing(agent, monkeypatch):
-    start_run(agent, checkpoint_frequency=100)
+@pytest.mark.parametrize("snapshot_frequency", [0, 100])
+def test_non_finite_weights_stop_the_run_and_overwrite_nothing(
+    agent, monkeypatch, snapshot_frequency
+):
+    start_run(agent, checkpoint_frequency=100, snapshot_frequency=snapshot_frequency)
     shutil.copytree("run", "before")
 
     def diverge(online, *_):
@@ -184,6 +187,7 @@ def test_non_finite_weights_stop_the_run_and_overwrite_nothing(agent, monkeypatc
         agent.main(["--resume", "run"])
     assert have_same_weights("run", "before")
     assert load_file("run")["step"] == 2
+    assert not list(Path("run").glob("model-*"))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")

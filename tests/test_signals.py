@@ -1,15 +1,18 @@
 """The script as a process: signals, closed terminals, dead workers and failed writes."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import imageio.v2 as imageio
 import psutil
 import pytest
 from support import (
+    ROOT,
     count_updates,
     load_file,
     make_test_args,
@@ -95,7 +98,7 @@ def test_ctrl_c_saves_although_it_closed_the_output_pipe(agent):
         process.stdout.close()
         process.send_signal(signal.SIGINT)
         process.wait(60)
-    assert has_saved_replay()
+    assert has_saved_replay() and process.returncode != 1
 
 
 @pytest.mark.slow
@@ -152,3 +155,18 @@ def test_ctrl_c_during_a_recording_exits_without_an_error(agent, iteration):
     with press_ctrl_c(agent, iteration), pytest.raises(SystemExit) as error:
         agent.main(["--evaluate", "run/model.pt", "--eval-episodes", "1", "--capture-video"])
     assert error.value.code == 130
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, exit_status", [("SIGINT", 130), ("SIGTERM", 143)])
+def test_an_interrupted_recording_is_playable(name, exit_status):
+    shutil.copytree(ROOT / "pretrained", ".", dirs_exist_ok=True)
+    argv = ["--evaluate", "enduro.pt", "--eval-episodes", "1", "--capture-video"]
+    command = ["env", "--default-signal=INT", sys.executable, ROOT / "dueling_ddqn_atari.py", *argv]
+    with subprocess.Popen(command, start_new_session=True, **PIPES) as process:
+        wait_until(lambda: any(path.stat().st_size for path in Path().glob("videos/*.mp4")))
+        os.killpg(process.pid, getattr(signal, name))
+        output, _ = process.communicate(timeout=60)
+    assert process.returncode == exit_status and "Error" not in output
+    with imageio.get_reader(*Path("videos").iterdir()) as video:
+        assert video.count_frames() > 0

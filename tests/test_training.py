@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from plot_support import load_runs
 from stub_envs import CUE_ID
 from support import (
     count_updates,
@@ -174,9 +175,12 @@ def test_wandb_is_needed_only_for_tracking(agent, monkeypatch):
 def test_a_run_that_crashed_before_saving_any_progress_starts_again(agent):
     argv = make_test_argv(env_id=CUE_ID, run_dir="run")
     run_until_crash(agent, argv, iteration=30)
-    agent.main([*argv, "--gamma", "0.5"])
+    with pytest.raises(SystemExit, match="--seed cannot change"):
+        agent.main([*argv, "--seed", "2"])
+    agent.main(argv)
     assert load_file("run")["step"] == 200
-    assert len(list(Path("run").glob("events.*"))) == 1  # the first log has other settings
+    (games,) = load_runs("run").values()
+    assert [score for _, score in games] == load_file("run")["scores"]
 
 
 @pytest.mark.parametrize("run_dir", ["", "."])

@@ -1,6 +1,7 @@
 """The end of the assignment's agent.py. make_assignment.py copies what follows the imports."""
 
 import json
+import signal
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +18,8 @@ def main(args: Args) -> None:
     name = f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}"
     run_dir = Path("runs", name.replace("/", "-"))
     print(f"Training in {run_dir}", flush=True)
+    interrupts: list[int] = []  # Ctrl-C takes effect after a step, and the workers outlive it
+    signal.signal(signal.SIGINT, lambda number, _: interrupts.append(number))
     state = TrainingState(args, make_envs(args))
     start_time = time.monotonic()
     with SummaryWriter(str(run_dir)) as writer:
@@ -27,7 +30,7 @@ def main(args: Args) -> None:
             for step, score, length in games:
                 writer.add_scalar("charts/episodic_return", score, step)
                 writer.add_scalar("charts/episodic_length", length, step)
-            is_last = state.step >= args.total_timesteps
+            is_last = bool(interrupts) or state.step >= args.total_timesteps
             if is_last or state.step % 1_000 < args.num_envs:
                 metrics["charts/SPS"] = state.step / (time.monotonic() - start_time)
                 for tag, value in metrics.items():
@@ -38,6 +41,8 @@ def main(args: Args) -> None:
                 print(f"step {state.step:,}, mean score of the last 100 games {mean_score}")
                 torch.save(state.online.state_dict(), run_dir / "model.partial")
                 (run_dir / "model.partial").replace(run_dir / "model.pt")  # never half-written
+            if is_last:
+                break
     state.envs.close()
 
 

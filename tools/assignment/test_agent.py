@@ -19,10 +19,10 @@ class TableNetwork(nn.Module):
 
 
 def compute_target():
-    online = TableNetwork([[1, 5], [4, 3], [1, 5]])
-    target = TableNetwork([[10, 2], [6, 7], [10, 2]])
+    online = TableNetwork([[1, 5, 0], [4, 3, 2], [1, 5, 0]])
+    target = TableNetwork([[10, 2, 0], [6, 7, 1], [10, 2, 0]])
     reward = torch.tensor([1.0, 0.0, -1.0])
-    discount = torch.tensor([0.99, 0.99, 0.0])  # the third transition is terminal
+    discount = torch.tensor([0.99, 0.5, 0.0])  # the third transition is terminal
     return agent.double_q_target(online, target, reward, discount, torch.tensor([[0], [1], [2]]))
 
 
@@ -32,7 +32,7 @@ def test_task_1_gives_one_target_for_each_transition():
 
 def test_task_1_separates_selection_from_evaluation():
     hint = "A first value of 10.9 or 5.95 comes from one network alone; 1.99 has the roles swapped."
-    assert compute_target().tolist() == pytest.approx([2.98, 5.94, -1]), hint
+    assert compute_target().tolist() == pytest.approx([2.98, 3, -1]), hint
 
 
 def test_task_1_passes_no_gradient():
@@ -51,21 +51,25 @@ def test_task_2_aggregates_each_state_separately(aggregation, expected_q):
     assert network(torch.zeros(2, 4, 84, 84, dtype=torch.uint8)).tolist() == expected_q
 
 
-def test_task_2_trains_both_streams():
+@pytest.mark.parametrize(
+    "aggregation, expected_gradient",
+    [("mean", [0.75, -0.25, -0.25, -0.25]), ("max", [1, 0, 0, -1])],
+)
+def test_task_2_trains_both_streams(aggregation, expected_gradient):
     value = torch.zeros(1, 1, requires_grad=True)
-    advantage = torch.zeros(1, 4, requires_grad=True)
-    network = agent.QNetwork(4)
+    advantage = torch.tensor([[1.0, 2.0, 3.0, 4.0]], requires_grad=True)
+    network = agent.QNetwork(4, aggregation)
     network.compute_streams = lambda obs: (value, advantage)
     network(torch.zeros(1, 4, 84, 84, dtype=torch.uint8))[0, 0].backward()
     assert value.grad.tolist() == [[1]]
-    assert advantage.grad.tolist() == [[0.75, -0.25, -0.25, -0.25]]
+    assert advantage.grad.tolist() == [expected_gradient]
 
 
 def select_actions(epsilon, seed=0):
     """Act in 8,000 environments. Action 2 is best in the even ones, and action 0 in the others."""
-    network = TableNetwork([[0, 0, 1, 0], [5, 4, 3, 2]])
+    network = TableNetwork([[0, 0, 1, 0, 0], [5, 4, 3, 2, 1]])
     obs = np.array([[0], [1]] * 4000, np.uint8)
-    return agent.epsilon_greedy(network, obs, 4, epsilon, np.random.default_rng(seed))
+    return agent.epsilon_greedy(network, obs, 5, epsilon, np.random.default_rng(seed))
 
 
 def test_task_3_returns_one_integer_for_each_environment():
@@ -79,10 +83,10 @@ def test_task_3_is_greedy_at_epsilon_0():
 
 
 @pytest.mark.parametrize(
-    "epsilon, expected_frequencies", [(0.4, [0.1, 0.1, 0.7, 0.1]), (1, [0.25, 0.25, 0.25, 0.25])]
+    "epsilon, expected_frequencies", [(0.5, [0.1, 0.1, 0.6, 0.1, 0.1]), (1, [0.2] * 5)]
 )
 def test_task_3_explores_in_each_environment_independently(epsilon, expected_frequencies):
-    frequencies = np.bincount(select_actions(epsilon)[::2], minlength=4) / 4000
+    frequencies = np.bincount(select_actions(epsilon)[::2], minlength=5) / 4000
     assert frequencies.tolist() == pytest.approx(expected_frequencies, abs=0.03)
 
 
