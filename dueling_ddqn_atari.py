@@ -21,7 +21,6 @@ Part 1 is the algorithm, and works when pasted alone. Part 2 adds logs, checkpoi
 # ]
 # ///
 
-import atexit
 import copy
 import io
 import json
@@ -85,7 +84,7 @@ class Args:
     # fraction of the run over which epsilon decays; None is 240,000 steps, or half a shorter run
     exploration_fraction: float | None = None
 
-    # Saving, tracking and evaluation (read only by Part 2)
+    # Saving, tracking and evaluation (Part 2)
     run_dir: Path | None = None  # output directory; None is runs/ENV_ID__EXP_NAME__SEED__TIME
     resume: Path | None = None  # run directory to resume; from Python, repeat its settings too
     checkpoint_frequency: int = 50_000  # steps between checkpoints
@@ -98,11 +97,11 @@ class Args:
     eval_episodes: int = 10  # whole games played after training, or with --evaluate
     capture_video: bool = False  # record the first of those games
 
-    # Hardware (cuda_graphs and precision are read only by Part 2)
+    # Hardware
     cuda: bool = True  # use an NVIDIA GPU if there is one
-    cuda_graphs: bool = False  # faster on a GPU, but skips the Python in update_network
+    cuda_graphs: bool = False  # Part 2: faster on a GPU, but skips update_network's Python
     torch_deterministic: bool = True  # on a GPU, use only deterministic convolutions
-    precision: Literal["fp32", "bf16"] = "fp32"  # of hidden layers; bf16 is faster on recent CPUs
+    precision: Literal["fp32", "bf16"] = "fp32"  # Part 2: of hidden layers; bf16 can be faster
     async_envs: bool = sys.platform == "linux"  # run emulators in worker processes (Linux only)
 
 
@@ -309,7 +308,7 @@ def make_env(env_id: str, frame_wrapper: Callable = gym.Wrapper) -> gym.Env:
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # no start-up banner
     # Some ids skip frames themselves; with frameskip=1 a step is four frames under every id.
     env = gym.make(env_id, frameskip=1, obs_type="grayscale", render_mode="rgb_array")
-    env = frame_wrapper(env)  # by default no change; Part 2 records videos with it
+    env = frame_wrapper(env)  # by default no change; a video recorder would see every frame
     env = atari_wrappers.NoopResetEnv(env, noop_max=30)  # randomizes the initial state
     env = atari_wrappers.MaxAndSkipEnv(env, skip=4)  # repeats the action; the max removes flicker
     env = gym.wrappers.RecordEpisodeStatistics(env)  # scores whole games, before clipping
@@ -388,7 +387,7 @@ def run_training_loop(
     args: Args, state: TrainingState, update: Callable | None = None
 ) -> Iterator[tuple[list, dict]]:
     """Act, learn and store. Yield the finished games, as (step, score, length), and the metrics."""
-    update = update or update_network  # Part 2 may pass a CUDA graph of it
+    update = update or update_network  # a caller may pass a faster equivalent
     num_actions = state.envs.single_action_space.n
     losses: dict[str, Tensor] = {}
 
@@ -506,13 +505,13 @@ class VideoRecorder(gym.Wrapper):
         print(f"Recording game 1 to {path}")
         options = ["-vf", "scale=4*iw:4*ih:flags=neighbor", "-preset", "ultrafast"]
         self.writer = imageio.get_writer(path, fps=60, macro_block_size=1, output_params=options)
-        atexit.register(self.writer.close)  # after Ctrl-C, this makes the file playable
         self.open_reader = partial(imageio.get_reader, path)
 
     def step(self, action: Any) -> tuple:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if not self.writer.closed:
-            self.writer.append_data(np.asarray(self.render()))
+            with defer_stop_signals():  # imageio kills the encoder if a write is interrupted
+                self.writer.append_data(np.asarray(self.render()))
             if terminated or truncated:
                 self.writer.close()
                 self.open_reader().close()  # detects a failed write, which imageio would ignore
@@ -602,6 +601,7 @@ class Logger(ExitStack):
         self.writer = self.enter_context(SummaryWriter(str(run_dir), purge_step=state.step + 1))
         rows = "".join(f"\n|{name}|{value}|" for name, value in settings.items())
         self.writer.add_text("hyperparameters", "|param|value|\n|-|-|" + rows)
+
         if state.warmup_steps >= args.total_timesteps:
             print("The run ends within --learning-starts: no learning will happen.")
         if "Enduro" in args.env_id and not any(state.scores):

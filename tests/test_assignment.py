@@ -31,7 +31,7 @@ def test_the_unsolved_form_holds_no_answer_and_no_unused_flag():
     for path in Path("course").iterdir():
         assert not re.search(r"\.argmax\(|baseline\b|\bis_greedy", path.read_text("utf-8"))
     assert source.count("raise NotImplementedError") == 3
-    assert not re.search("checkpoint|wandb|tqdm|filelock|cuda_graphs", source)
+    assert not re.search("checkpoint|wandb|tqdm|filelock|cuda_graphs|Part 2", source)
     assert "opencv" in Path("course/requirements.txt").read_text()
     assert hasattr(import_file(Path("course/agent.py"), "assignment_agent"), "main")
 
