@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 GAMMA = 0.8
-Q_TOLERANCE = 0.2  # noisy layers are about 0.1 off; a wrong discount, at least 0.25
+Q_TOLERANCE = 0.2  # admits noisy layers, whose error is about 0.1
 LEARNING_SETTINGS = dict(
     total_timesteps=1100,
     num_envs=4,
